@@ -1,0 +1,1 @@
+"""Hyper-parameters: the clock, schedules, minibatch scaling and range checks."""

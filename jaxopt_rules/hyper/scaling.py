@@ -1,0 +1,88 @@
+"""Hyper-parameters that follow the size of the minibatch."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxopt_rules.hyper.decay import LOG_OF_ZERO, logarithm, namespace
+from jaxopt_rules.hyper.ranges import (
+    ANY,
+    DECAY,
+    NON_NEGATIVE,
+    POSITIVE,
+    THRESHOLD,
+    Number,
+    Range,
+    number,
+)
+from jaxopt_rules.hyper.source import Source, source_of
+from jaxopt_rules.hyper.text import call_text
+
+
+@dataclass(frozen=True, repr=False)
+class Scaled:
+    """A `source` that is stated for a minibatch of `per` samples."""
+
+    source: Source
+    per: Number
+    text: str = field(compare=False, kw_only=True)
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, repr=False)
+class ScaledRate(Scaled):
+    power: Number
+
+
+@dataclass(frozen=True, repr=False)
+class ScaledDecay(Scaled):
+    allowed: Range
+    to_log: Callable[[Any], Any]
+
+
+def scaled_rate(value: Any, per: Any, power: Any = 1) -> ScaledRate:
+    """`value * (n / per) ** power` on a step of `n` samples; `value` may be a schedule.
+
+    Power 1 is the linear rule for SGD, and 0.5 the square-root rule for Adam
+    (Malladi et al. 2022, arXiv 2205.10287).
+    """
+    return ScaledRate(
+        source_of("scaled_rate's value", value, THRESHOLD),
+        number("per", per, POSITIVE),
+        number("power", power, ANY),
+        text=call_text("scaled_rate", value, per=per, power=power),
+    )
+
+
+def scaled_decay(value: Any, per: Any) -> ScaledDecay:
+    """`value ** (n / per)` on a step of `n` samples: the same memory, in samples, at any size."""
+    return ScaledDecay(
+        source_of("scaled_decay's value", value, DECAY),
+        number("per", per, POSITIVE),
+        DECAY,
+        logarithm,
+        text=call_text("scaled_decay", value, per=per),
+    )
+
+
+def half_life(samples: Any) -> ScaledDecay:
+    """The decay that halves a gradient's weight every `samples`: `0.5 ** (n / samples)`."""
+    return _memory("half_life", samples, per=1 / math.log(2))
+
+
+def time_constant(samples: Any) -> ScaledDecay:
+    """The decay `exp(-n / samples)`. Zero means no memory."""
+    return _memory("time_constant", samples, per=1.0)
+
+
+def _memory(name: str, samples: Any, per: float) -> ScaledDecay:
+    source = source_of(name, samples, NON_NEGATIVE)
+    return ScaledDecay(source, per, NON_NEGATIVE, _log_per_sample, text=call_text(name, samples))
+
+
+def _log_per_sample(memory: Any) -> Any:
+    xp = namespace(memory)
+    return xp.where(memory > 0, -1 / xp.where(memory > 0, memory, 1.0), LOG_OF_ZERO)

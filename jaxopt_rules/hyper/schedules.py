@@ -1,0 +1,230 @@
+"""Values that change with the clock."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxopt_rules.hyper import clock as clocks
+from jaxopt_rules.hyper import counter
+from jaxopt_rules.hyper.ranges import (
+    ANY,
+    INTEGER,
+    NATURAL,
+    NON_NEGATIVE,
+    Number,
+    number,
+    unwrap,
+    whole_number,
+)
+from jaxopt_rules.hyper.text import call_text
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Schedule:
+    """A function of the clock's `units`, each counted from its entry in `starts`."""
+
+    units: tuple[str, ...] = ("steps",)
+    starts: tuple[int, ...] = (0,)
+    text: str = field(compare=False)
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __call__(self, *counts: ArrayLike) -> Any:
+        """The value at a count, or at an array of them, for plots and for optax."""
+        return self.at(self._since_start(map(counter.of, counts)), jnp.result_type(float))
+
+    def positions(self, clock: clocks.Clock) -> list[jax.Array]:
+        return self._since_start(clocks.count(clock, unit) for unit in self.units)
+
+    def _since_start(self, counts: Any) -> list[jax.Array]:
+        return [
+            counter.add(words, counter.of(-start)) if start else words
+            for words, start in zip(counts, self.starts, strict=True)
+        ]
+
+    def levels(self) -> tuple[Number, ...] | None:
+        """Numbers between which every value lies, if such are known."""
+        return None
+
+    def at(self, positions: list[jax.Array], dtype: DTypeLike) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, repr=False)
+class Function(Schedule):
+    fn: Callable[..., Any]
+
+    def at(self, positions: list[jax.Array], dtype: DTypeLike) -> Any:
+        counts = zip(self.units, positions, strict=True)
+        return self.fn(*(clocks.as_number(unit, words, dtype) for unit, words in counts))
+
+
+@dataclass(frozen=True, repr=False)
+class Piecewise(Schedule):
+    values: tuple[Number, ...]
+    boundaries: tuple[int, ...]
+
+    def levels(self) -> tuple[Number, ...]:
+        return self.values
+
+    def piece(self, positions: list[jax.Array]) -> jax.Array:
+        passed = counter.at_least(positions[0][..., None, :], counter.of(self.boundaries))
+        return passed.sum(axis=-1)
+
+    def at(self, positions: list[jax.Array], dtype: DTypeLike) -> jax.Array:
+        return jnp.array([unwrap(value) for value in self.values], dtype)[self.piece(positions)]
+
+
+@dataclass(frozen=True, repr=False)
+class Warmup(Schedule):
+    """A straight rise, a plateau, then a fall whose `height` goes from 1 to 0."""
+
+    init: Number
+    peak: Number
+    end: Number
+    warmup: Number
+    total: Number
+    decay: Number | None
+    height: Callable[[jax.Array], jax.Array]
+
+    def levels(self) -> tuple[Number, ...]:
+        return self.init, self.peak, self.end
+
+    def at(self, positions: list[jax.Array], dtype: DTypeLike) -> jax.Array:
+        warmup, total = unwrap(self.warmup), unwrap(self.total)
+        decay = total - warmup if self.decay is None else unwrap(self.decay)
+        now = counter.to_float(positions[0], dtype)
+        return _rise_and_fall(self.height, now, *map(unwrap, self.levels()), warmup, total, decay)
+
+
+@jax.jit(static_argnums=0)
+def _rise_and_fall(height: Callable[[jax.Array], jax.Array], now: jax.Array, *shape: Any) -> Any:
+    init, peak, end, warmup, total, decay = shape
+    risen = jnp.clip(now / jnp.where(warmup > 0, warmup, 1), 0, 1)
+    # Measured back from the end, so that the last values are exact.
+    left = jnp.clip((total - now) / jnp.where(decay > 0, decay, 1), 0, 1)
+    share = jnp.where(now < warmup, risen, height(left))
+    return share * peak + (1 - share) * jnp.where(now < warmup, init, end)
+
+
+def _cosine(left: jax.Array) -> jax.Array:
+    return jnp.square(jnp.sin(left * (math.pi / 2)))
+
+
+def _linear(left: jax.Array) -> jax.Array:
+    return left
+
+
+def _units(unit: str | Sequence[str]) -> tuple[str, ...]:
+    units = tuple(unit) if isinstance(unit, tuple | list) else (unit,)
+    if not units or any(name not in clocks.UNITS for name in units):
+        raise ValueError(f"unit must be one of {clocks.UNITS}, but is {unit!r}.")
+    return tuple(map(str, units))
+
+
+def _one_unit(unit: str) -> tuple[str, ...]:
+    return _units([unit])
+
+
+def schedule(
+    fn: Callable[..., Any], unit: str | Sequence[str] | None = None, start: Any = 0
+) -> Schedule:
+    """A hyper-parameter worth `fn(clock before the step - start)`.
+
+    `unit` is `"steps"`, `"samples"` or `"epochs"`, or a tuple of them for an `fn` of several
+    arguments; `start` may then be a tuple too. The default is steps, or the unit that `fn` has if
+    it is one of our schedules. `fn` gets int32 steps and epochs, and floating-point samples.
+
+    >>> jr.schedule(lambda epoch: 0.5**epoch, unit="epochs", start=2)(5).item()
+    0.125
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of the clock, not {fn!r}.")
+    inner = fn if isinstance(fn, Schedule) else Function(fn, text="")
+    units = inner.units if unit is None else _units(unit)
+    if inner.units not in (units, ("steps",)):
+        raise ValueError(f"unit is {unit!r}, but {fn!r} counts {inner.units}.")
+    if len(units) > 1 and not isinstance(inner, Function):
+        raise ValueError(f"unit must be a single unit for {fn!r}, but is {unit!r}.")
+    given = list(start) if np.ndim(start) else [start] * len(units)
+    if len(given) != len(units):
+        raise ValueError(f"start must have one entry for each of {units}, but is {start!r}.")
+    starts = tuple(
+        whole_number("start", new, INTEGER) + old
+        for new, old in itertools.zip_longest(given, inner.starts, fillvalue=0)
+    )
+    text = call_text("schedule", fn, unit=units if units[1:] else units[0], start=start)
+    return replace(inner, units=units, starts=starts, text=text)
+
+
+def piecewise(values: Sequence[Any], boundaries: Sequence[Any], unit: str = "steps") -> Schedule:
+    """`values[i]` while the clock is below `boundaries[i]`, then the last value.
+
+    The comparison is exact at any count.
+
+    >>> jr.piecewise([1.0, 0.5], [10**12], unit="samples")([10**12 - 1, 10**12]).tolist()
+    [1.0, 0.5]
+    """
+    ends = tuple(whole_number("boundaries", end, NATURAL) for end in boundaries)
+    if len(values) != len(ends) + 1:
+        raise ValueError(
+            f"boundaries must have one entry fewer than values ({len(values)}), but is {ends}."
+        )
+    if any(first >= second for first, second in itertools.pairwise(ends)):
+        raise ValueError(f"boundaries must increase, but is {ends}.")
+    levels = tuple(number("values", value, ANY) for value in values)
+    text = call_text("piecewise", list(levels), list(ends), unit=unit)
+    return Piecewise(levels, ends, units=_one_unit(unit), text=text)
+
+
+def _warmup(name: str, height: Callable[..., Any], unit: str, **given: Any) -> Schedule:
+    checked: dict[str, Any] = {key: number(key, given[key], NON_NEGATIVE) for key in given}
+    spans = {key: checked[key] for key in ("warmup", "decay") if key in checked}
+    known = all(isinstance(span, float) for span in [*spans.values(), checked["total"]])
+    if known and sum(spans.values()) > checked["total"]:
+        raise ValueError(
+            f"total must be at least {' + '.join(spans)} ({sum(spans.values()):g}), "
+            f"but is {given['total']!r}."
+        )
+    checked.setdefault("decay", None)
+    text = call_text(name, **given, unit=unit)
+    return Warmup(**checked, height=height, units=_one_unit(unit), text=text)
+
+
+def warmup_cosine(
+    peak: Any, warmup: Any, total: Any, *, init: Any = 0.0, end: Any = 0.0, unit: str = "steps"
+) -> Schedule:
+    """A straight rise from `init` to `peak` over `warmup`, then half a cosine to `end` at `total`.
+
+    >>> jr.warmup_cosine(1.0, warmup=10, total=110)([5, 10, 110]).tolist()
+    [0.5, 1.0, 0.0]
+    """
+    shape = {"peak": peak, "warmup": warmup, "total": total, "init": init, "end": end}
+    return _warmup("warmup_cosine", _cosine, unit, **shape)
+
+
+def warmup_stable_decay(
+    peak: Any,
+    warmup: Any,
+    total: Any,
+    decay: Any,
+    *,
+    init: Any = 0.0,
+    end: Any = 0.0,
+    unit: str = "steps",
+) -> Schedule:
+    """A rise to `peak` over `warmup`, a plateau, and a straight fall over the last `decay`.
+
+    >>> jr.warmup_stable_decay(1.0, warmup=8, total=100, decay=16)([4, 50, 92]).tolist()
+    [0.5, 1.0, 0.5]
+    """
+    spans = {"warmup": warmup, "total": total, "decay": decay}
+    return _warmup("warmup_stable_decay", _linear, unit, peak=peak, **spans, init=init, end=end)
