@@ -1,0 +1,1 @@
+"""The stage contract, chains, and the one engine that runs them."""

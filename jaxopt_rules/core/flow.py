@@ -1,0 +1,116 @@
+"""What passes from stage to stage during one step."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_rules.core import norms
+from jaxopt_rules.core.kernel import Pending, Site
+from jaxopt_rules.core.numerics import both, either, wide
+from jaxopt_rules.core.plan import Plan, Unit
+from jaxopt_rules.core.sharding import Axes, varying_axes
+from jaxopt_rules.core.state import Memory
+from jaxopt_rules.hyper import clock as clocks
+from jaxopt_rules.hyper import counter
+from jaxopt_rules.hyper.fence import computed_once
+
+
+@dataclass(eq=False)
+class Leaf:
+    """One array in flight. `value` is its gradient until the rule has run, then its step.
+
+    `value` is `None` for a weight without a gradient. `is_open` is a gate on this leaf alone.
+    """
+
+    unit: Unit
+    value: Any
+    weight: Any
+    pending: Pending = field(default_factory=Pending)
+    multiplier: jax.Array | None = None
+    rate: jax.Array | None = None
+    is_open: Any = None
+
+    def settle(self) -> jax.Array:
+        """The value itself, wide and with no factor left to apply."""
+        self.value = self.pending.applied_to(self.value, wide(self.unit.dtype))
+        self.pending = Pending()
+        return self.value
+
+
+def groups(leaves: Iterable[Leaf], key: Callable[[Leaf], Any]) -> list[list[Leaf]]:
+    """Leaves that share a key, so that scalar work is done once for each group."""
+    grouped = defaultdict(list)
+    for leaf in leaves:
+        grouped[key(leaf)].append(leaf)
+    return list(grouped.values())
+
+
+@dataclass
+class Flow:
+    plan: Plan
+    memory: Memory
+    leaves: dict[Unit, Leaf]
+    samples: jax.Array | None
+    epoch_end: Any
+    keywords: Mapping[str, Any]
+    # Device axes over which the gradients are yet to be averaged.
+    unreduced: Axes
+    is_open: Any = None
+    skipped: Any = None
+    # For each rule, whether it is awake: some rest while their rate is zero.
+    awake: list[Any] = field(default_factory=list)
+    readings: dict[str, Any] = field(default_factory=dict)
+    _norms: list[tuple[list[Any], norms.Norm]] = field(default_factory=list)
+
+    @property
+    def dtype(self) -> Any:
+        return clocks.precision(self.memory.clock)
+
+    def batch_size(self) -> jax.Array:
+        """The samples behind the gradient as it now stands; 1 where there is no count."""
+        if self.samples is None:
+            return jnp.ones((), self.dtype)
+        return jnp.maximum(counter.to_float(self.samples, self.dtype), 1)
+
+    def host_keywords(self) -> dict[str, Any]:
+        """Every keyword of the call, for optax stages."""
+        counted = {} if self.samples is None else {"samples": counter.to_int32(self.samples)}
+        return {
+            **self.keywords,
+            **counted,
+            "epoch_end": False if self.epoch_end is None else self.epoch_end,
+        }
+
+    def wait_unless(self, condition: Any) -> None:
+        """Close the gate: later stages keep their state and the update is zero."""
+        self.is_open = computed_once(both(self.is_open, condition))
+
+    def skip_unless(self, condition: Any) -> None:
+        """Close the gate and count a skipped step, unless it was closed already."""
+        self.skipped = either(self.skipped, both(self.is_open, ~condition))
+        self.wait_unless(condition)
+
+    def site(self, leaf: Leaf) -> Site:
+        split = {*varying_axes(leaf.value), *(leaf.unit.options.sharded_over or ())}
+        return Site(wide(leaf.unit.dtype), tuple(sorted(split - set(self.unreduced))))
+
+    def norm(self, leaves: list[Leaf]) -> norms.Norm:
+        """The norm of `leaves` before any pending clip. Stages that ask the same share one pass."""
+        asked = [part for leaf in leaves for part in (leaf.value, leaf.pending.factor)]
+        for earlier, answer in self._norms:
+            if list(map(id, earlier)) == list(map(id, asked)):
+                return answer
+        parts = [
+            norms.Part(
+                [leaf.value for leaf in group], self.site(group[0]).axes, group[0].pending.factor
+            )
+            for group in groups(
+                leaves, lambda leaf: (self.site(leaf).axes, id(leaf.pending.factor))
+            )
+        ]
+        self._norms.append((asked, norms.norm(parts, self.dtype)))
+        return self._norms[-1][1]

@@ -1,0 +1,121 @@
+"""Makes a stage from maths on one array."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxopt_rules.core.draws import Seed
+from jaxopt_rules.core.kernel import Context
+from jaxopt_rules.core.selection import selector
+from jaxopt_rules.core.stage import Kernel, Maths, Phase, Slot, Stage, Trait
+from jaxopt_rules.core.state import CLOCK, REMAINDER
+from jaxopt_rules.core.transform import Transform
+from jaxopt_rules.core.turn import COUNT
+from jaxopt_rules.hyper.argument import Argument, Bounded
+from jaxopt_rules.hyper.text import call_text
+
+
+def rule(
+    name: str,
+    step: Maths,
+    remember: Maths | Sequence[Maths] = (),
+    *,
+    slots: Mapping[str, Slot] | None = None,
+    prepare: Callable[[Any], Mapping[str, Any]] | None = None,
+    tallies: Mapping[str, float] | None = None,
+    counted: bool = False,
+    flags: Mapping[str, Any] | None = None,
+    phase: str = "rule",
+    key: Any = None,
+    where: Any = None,
+    **hypers: Any,
+) -> Transform:
+    """Make a stage from its maths on one array. The engine supplies everything else.
+
+    Args:
+        name: The stage's key in the state.
+        step: `(grad, param, memory, h) -> array`: the step to add, given the new memory. In the
+            gradient phase it returns a gradient; in the step phase it gets and returns the step.
+        remember: `(grad, param, memory, h) -> dict`: the new value of each slot. Any other entry
+            is carried to `step` without being stored. Where one slot depends on the new value of
+            another, give a list of such functions: each sees what those before it stored.
+        slots: The memory kept for each leaf.
+        prepare: `h -> dict`: scalar work, done once a step. Its entries join `h`.
+        tallies: Scalars to keep, with their first values. `prepare` finds the old value on `h`
+            and returns the new one.
+        counted: Whether to keep `h.count`: the stage's calls since `reset`, this one included.
+        flags: Hashable settings, found on `h`, on which the maths may branch.
+        phase: `"gradient"`, `"rule"` or `"step"`.
+        key: A seed or PRNG key for `h.normal()`.
+        where: The leaves to touch.
+        hypers: Numeric hyper-parameters, found on `h`. Each is non-negative, or is marked with
+            `decay`. A rule needs a `learning_rate`.
+
+    >>> def remember(grad, param, memory, h):
+    ...     return {"mean": h.momentum.blend(memory["mean"], grad)}
+    >>> def step(grad, param, memory, h):
+    ...     return -h.learning_rate * jnp.sign(memory["mean"])
+    >>> slots = {"mean": jr.Slot("moment")}
+    >>> jr.rule("signum", step, remember, slots=slots, learning_rate=0.1, momentum=jr.decay(0.9))
+    signum(learning_rate=0.1, momentum=0.9)
+    """
+    if phase not in ("gradient", "rule", "step"):
+        raise ValueError(f"phase must be 'gradient', 'rule' or 'step', not {phase!r}.")
+    if phase == "rule" and "learning_rate" not in hypers:
+        raise TypeError(f"The rule {name} needs a learning_rate; step stages share it.")
+    if slots and not remember:
+        raise TypeError(f"{name} has slots, so it needs a remember function to fill them.")
+    moves = (remember,) if callable(remember) else tuple(remember)
+    scalars: dict[str, Any] = {tally: float(first) for tally, first in (tallies or {}).items()}
+    if counted or key is not None:
+        scalars[COUNT] = 0
+    _check_names(name, slots or {}, scalars, [*hypers, *scalars, *(flags or {})])
+    return stage(
+        name,
+        Phase[phase.upper()],
+        hypers,
+        kernel=Kernel(step, moves, tuple((slots or {}).items()), tuple((flags or {}).items())),
+        prepare=prepare,
+        tallies=tuple(scalars.items()),
+        seed=None if key is None else Seed.of(key),
+        where=where,
+    )
+
+
+def _check_names(name: str, slots: Mapping[str, Slot], tallies: Any, on_h: list[str]) -> None:
+    if name in (CLOCK, REMAINDER):
+        raise ValueError(f"name cannot be {name!r}, which the state already uses.")
+    for key, slot in slots.items():
+        if not isinstance(slot, Slot):
+            raise TypeError(f"slots[{key!r}] must be a Slot, not {slot!r}.")
+    for key in [*on_h, *slots]:
+        clashes = key in slots and key in tallies
+        if clashes or on_h.count(key) > 1 or (key in on_h and hasattr(Context, key)):
+            raise ValueError(f"{name} cannot use the name {key!r}, which is already taken.")
+
+
+def switch(name: str, value: Any) -> bool:
+    """A yes-or-no argument. A number here is most often a positional argument out of place."""
+    if not isinstance(value, bool | np.bool_ | int) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def stage(
+    name: str,
+    phase: Phase,
+    hypers: Mapping[str, Any],
+    *,
+    seed: Seed | None = None,
+    where: Any = None,
+    traits: Trait = Trait.NONE,
+    **parts: Any,
+) -> Transform:
+    """Any stage, including one whose `run` works on the whole tree."""
+    arguments = tuple(Argument.of(key, value) for key, value in hypers.items())
+    node = Stage(
+        arguments, seed, name, phase, tuple(hypers), where=selector(where), traits=traits, **parts
+    )
+    shown = {key: v.value if isinstance(v, Bounded) else v for key, v in hypers.items()}
+    return Transform.of(node, call_text(name, **shown))
