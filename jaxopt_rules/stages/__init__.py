@@ -1,0 +1,1 @@
+"""The stages that go round a rule."""
