@@ -1,0 +1,1 @@
+"""Update rules, one family a file. Each is its maths on one array."""

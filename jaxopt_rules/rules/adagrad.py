@@ -1,0 +1,126 @@
+"""AdaGrad, and CNTK's fixed-state form of it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_rules.core.numerics import safe_divide, safe_sqrt
+from jaxopt_rules.core.rule import rule, switch
+from jaxopt_rules.core.stage import Slot
+from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.hyper.argument import decay
+from jaxopt_rules.hyper.scaling import scaled_rate, time_constant
+from jaxopt_rules.rules.sgd import pushed
+
+CNTK_VARIANCE_MEMORY = 720_000
+_CNTK_VARIANCE_MOMENTUM = time_constant(CNTK_VARIANCE_MEMORY)
+_LARGEST_MULTIPLIER = 10
+
+
+@prints_as_call
+def adagrad(
+    learning_rate: Any,
+    initial_accumulator_value: Any = 0.1,
+    eps: Any = 1e-7,
+    *,
+    average_multiplier: bool = False,
+    where: Any = None,
+) -> Transform:
+    """AdaGrad: each entry slows down with the sum of its squared gradients.
+
+        v <- v + g**2
+        a = 1 / sqrt(v + eps)
+        step = -rate * a * g                      (with `average_multiplier`: ... / mean(a))
+
+    CNTK's `average_multiplier` keeps a leaf's mean rate at `rate`. From a zero accumulator, one
+    entry that has had no gradient then all but stops its leaf.
+    Duchi, Hazan and Singer 2011, JMLR 12.
+
+    >>> tx = jr.adagrad(1.0, initial_accumulator_value=16.0)
+    >>> round(tx.update(3.0, tx.init(0.0))[0].item(), 6)
+    -0.6
+    """
+    return rule(
+        "adagrad",
+        _step,
+        _remember,
+        slots={"total": Slot("total", fill="initial_accumulator_value")},
+        flags={"average_multiplier": switch("average_multiplier", average_multiplier)},
+        where=where,
+        learning_rate=learning_rate,
+        initial_accumulator_value=initial_accumulator_value,
+        eps=eps,
+    )
+
+
+def _remember(grad: jax.Array, param: Any, memory: Any, h: Any) -> dict[str, jax.Array]:
+    return {"total": memory["total"] + grad * grad}
+
+
+def _step(grad: jax.Array, param: Any, memory: Any, h: Any) -> jax.Array:
+    return multiplied_step(grad, 1.0, memory["total"], h)
+
+
+def multiplied_step(grad: jax.Array, size: Any, square: jax.Array, h: Any) -> jax.Array:
+    """The step for per-entry multipliers `size / sqrt(square + eps)`, over their mean if asked."""
+    multiplier = safe_divide(size, safe_sqrt(square + h.eps))
+    rate = h.learning_rate
+    if h.average_multiplier:
+        rate = safe_divide(rate, h.mean(multiplier))
+    return -rate * (multiplier * grad)
+
+
+@prints_as_call
+def fsadagrad(
+    learning_rate: Any,
+    momentum: Any = 0.9,
+    variance_momentum: Any = _CNTK_VARIANCE_MOMENTUM,
+    *,
+    unit_gain: bool = True,
+    where: Any = None,
+) -> Transform:
+    """CNTK's FSAdaGrad: a capped, normalised gradient with momentum. It needs `samples`.
+
+        v <- b * v + (1 - b) * g**2           c <- b * c + (1 - b) * samples
+        m <- momentum * m + u * g * min(sqrt(c / v), 10)
+        step = -rate * m
+
+    `b` is `variance_momentum`, and `u` is `1 - momentum` with `unit_gain`, else 1.
+
+    >>> tx = jr.fsadagrad(0.1, momentum=0.0)
+    >>> round(tx.update(5.0, tx.init(0.0), samples=4)[0].item(), 6)
+    -0.2
+    """
+    return rule(
+        "fsadagrad",
+        _step_fsadagrad,
+        [_remember_square, _remember_trace],
+        slots={"square": Slot("square"), "trace": Slot("moment")},
+        prepare=_count_samples,
+        tallies={"smoothed_samples": 0.0},
+        flags={"unit_gain": switch("unit_gain", unit_gain)},
+        where=where,
+        learning_rate=learning_rate,
+        momentum=decay(momentum),
+        variance_momentum=decay(variance_momentum),
+        samples=scaled_rate(1, per=1),
+    )
+
+
+def _count_samples(h: Any) -> dict[str, jax.Array]:
+    smoothed = h.variance_momentum.blend(h.smoothed_samples, h.samples)
+    return {"smoothed_samples": smoothed, "per_sample": safe_divide(1.0, safe_sqrt(smoothed))}
+
+
+def _remember_square(grad: jax.Array, param: Any, memory: Any, h: Any) -> dict[str, jax.Array]:
+    return {"square": h.variance_momentum.blend_square(memory["square"], grad)}
+
+
+def _remember_trace(grad: jax.Array, param: Any, memory: Any, h: Any) -> dict[str, jax.Array]:
+    size = jnp.maximum(safe_sqrt(memory["square"]) * h.per_sample, 1 / _LARGEST_MULTIPLIER)
+    return {"trace": pushed(memory["trace"], grad / size, h)}
+
+
+def _step_fsadagrad(grad: jax.Array, param: Any, memory: Any, h: Any) -> jax.Array:
+    return -h.learning_rate * memory["trace"]
