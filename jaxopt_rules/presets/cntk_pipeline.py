@@ -1,0 +1,95 @@
+"""The stages that CNTK puts round every one of its rules."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jaxopt_rules.core.chain import compose
+from jaxopt_rules.core.stage import Options
+from jaxopt_rules.core.transform import Transform
+from jaxopt_rules.hyper.argument import checked, is_zero
+from jaxopt_rules.hyper.ranges import THRESHOLD
+from jaxopt_rules.hyper.scaling import scaled_rate
+from jaxopt_rules.presets.cntk_schedules import ParameterSchedule
+from jaxopt_rules.stages.clipping import clip, clip_by_leaf_norm, scale
+from jaxopt_rules.stages.leaves import rate_multiplier
+from jaxopt_rules.stages.noise import parameter_noise
+from jaxopt_rules.stages.regularisation import l1, l2
+
+IGNORE = 0
+
+
+@dataclass(frozen=True)
+class Learner:
+    """The keyword arguments that every CNTK learner takes."""
+
+    lr: Any
+    l1_regularization_weight: Any = 0.0
+    l2_regularization_weight: Any = 0.0
+    gaussian_noise_injection_std_dev: Any = 0.0
+    gradient_clipping_threshold_per_sample: Any = math.inf
+    gradient_clipping_with_truncation: bool = True
+    use_mean_gradient: bool | None = None
+    minibatch_size: int | None = None
+    epoch_size: int | None = None
+    key: Any = 0
+    where: Any = None
+
+    @property
+    def _mean_mode(self) -> bool:
+        return self.minibatch_size == IGNORE or bool(self.use_mean_gradient)
+
+    def _schedule(self, value: Any) -> ParameterSchedule:
+        if not isinstance(value, ParameterSchedule):
+            value = ParameterSchedule(value, epoch_size=self.epoch_size)
+        if value.minibatch_size is None:
+            return replace(value, minibatch_size=self.minibatch_size)
+        return value
+
+    @property
+    def _reference_size(self) -> int:
+        size = self._schedule(self.lr).minibatch_size or 0
+        return 0 if self.use_mean_gradient and size == 1 else size
+
+    @property
+    def rate(self) -> Any:
+        """The rule's rate; in sum mode `around` still divides it by a reference size."""
+        schedule, size = self._schedule(self.lr), self._reference_size
+        if schedule.is_time_constant:
+            raise ValueError("lr cannot be a time constant, which only momentum has.")
+        curve = schedule.curve("lr")
+        if self._mean_mode:
+            return scaled_rate(curve, per=size) if size else curve
+        return curve if size else scaled_rate(curve, per=1, power=-1)
+
+    def decay(self, name: str, value: Any) -> Any:
+        return self._schedule(value).decay(name)
+
+    def _per_sample(self, name: str, **limits: Any) -> Any:
+        value = checked(name, getattr(self, name), **limits)
+        return value if self._mean_mode else scaled_rate(value, per=1)
+
+    def around(self, rule: Transform) -> Transform:
+        """Mean, clip, L2, the rule, noise, L1."""
+        before, after = [], []
+        if self._mean_mode:
+            before.append(scale(scaled_rate(1, per=1, power=-1)))
+        elif self._reference_size > 1:
+            before.append(rate_multiplier(1 / self._reference_size))
+        threshold = self.gradient_clipping_threshold_per_sample
+        if not (isinstance(threshold, float) and threshold == math.inf):
+            limit = self._per_sample("gradient_clipping_threshold_per_sample", allowed=THRESHOLD)
+            before.append(
+                (clip if self.gradient_clipping_with_truncation else clip_by_leaf_norm)(limit)
+            )
+        if not is_zero(self.l2_regularization_weight):
+            before.append(l2(self._per_sample("l2_regularization_weight")))
+        if not is_zero(self.gaussian_noise_injection_std_dev):
+            deviation = self._schedule(self.gaussian_noise_injection_std_dev)
+            after.append(
+                parameter_noise(deviation.curve("gaussian_noise_injection_std_dev"), self.key)
+            )
+        if not is_zero(self.l1_regularization_weight):
+            after.append(l1(self._per_sample("l1_regularization_weight")))
+        options = Options(summed=True, rests_at_zero_rate=True)
+        return compose(*before, rule, *after, where=self.where, options=options)

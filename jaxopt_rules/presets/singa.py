@@ -1,0 +1,119 @@
+"""Apache SINGA 3.0's optimizers.
+
+Beside the arguments that it names, each takes:
+
+- `weight_decay`, or `regularizer={"coefficient": x}`: an L2 penalty;
+- `constraint={"threshold": x}`: the largest norm of a tensor's gradient;
+- `param_specs`: globs to any of `lr_mult`, `decay_mult` and a `regularizer` of the tensor's own;
+- `front_end`: `"python"` or `"cpp"`, which differ in RMSProp's default `rho`.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxopt_rules.core.chain import chain
+from jaxopt_rules.core.selection import EVERY_LEAF, Except, Globs, first_matches
+from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.hyper.argument import checked, is_zero
+from jaxopt_rules.hyper.ranges import DECAY
+from jaxopt_rules.rules.adagrad import adagrad
+from jaxopt_rules.rules.rmsprop import rmsprop
+from jaxopt_rules.rules.sgd import sgd
+from jaxopt_rules.stages.clipping import clip_by_leaf_norm
+from jaxopt_rules.stages.leaves import rate_multiplier
+from jaxopt_rules.stages.regularisation import l2
+
+_DEFAULT_RHO = {"python": 0.9, "cpp": 0.95}
+_DEFAULT_EPSILON = 1e-8
+
+
+@prints_as_call
+def SGD(lr: Any, momentum: Any = None, **options: Any) -> Transform:
+    """Plain descent, or heavy-ball momentum."""
+    momentum = None if is_zero(momentum) else momentum
+    return _optimizer(sgd(checked("lr", lr), momentum, rate_in_buffer=True), **options)
+
+
+@prints_as_call
+def Nesterov(lr: Any, momentum: Any = 0.9, **options: Any) -> Transform:
+    """Nesterov momentum."""
+    rule = sgd(checked("lr", lr), momentum, nesterov=True, rate_in_buffer=True)
+    return _optimizer(rule, **options)
+
+
+@prints_as_call
+def AdaGrad(lr: Any, epsilon: Any = None, *, delta: Any = None, **options: Any) -> Transform:
+    """AdaGrad. `delta` is the C++ name for `epsilon`, which is 1e-8 and inside the root."""
+    return _optimizer(adagrad(checked("lr", lr), 0.0, _epsilon(epsilon, delta)), **options)
+
+
+@prints_as_call
+def RMSProp(
+    lr: Any, rho: Any = None, epsilon: Any = None, *, delta: Any = None, **options: Any
+) -> Transform:
+    """RMSProp, with `epsilon` as in `AdaGrad`. `rho` is 0.9 in Python and 0.95 in C++."""
+    if rho is None:
+        rho = _DEFAULT_RHO[_front_end(options.get("front_end", "python"))]
+    rule = rmsprop(checked("lr", lr), checked("rho", rho, DECAY), _epsilon(epsilon, delta))
+    return _optimizer(rule, **options)
+
+
+def _front_end(name: str) -> str:
+    if name not in _DEFAULT_RHO:
+        raise ValueError(f"front_end must be 'python' or 'cpp', not {name!r}.")
+    return name
+
+
+def _epsilon(epsilon: Any, delta: Any) -> Any:
+    if delta is None:
+        return _DEFAULT_EPSILON if epsilon is None else checked("epsilon", epsilon)
+    if epsilon is not None:
+        raise TypeError("epsilon and delta are two names for one number; give one of them.")
+    return checked("delta", delta)
+
+
+def _setting(name: str, message: Any, key: str) -> Any:
+    """The one number in a configuration message, which may be written bare."""
+    if isinstance(message, Mapping) and list(message) != [key]:
+        raise ValueError(f"{name} must hold just {key!r}, but is {message!r}.")
+    return checked(name, message[key] if isinstance(message, Mapping) else message)
+
+
+def _optimizer(
+    rule: Transform,
+    weight_decay: Any = None,
+    regularizer: Any = None,
+    constraint: Any = None,
+    param_specs: Mapping[str, Mapping[str, Any]] | None = None,
+    front_end: str = "python",
+    where: Any = None,
+) -> Transform:
+    _front_end(front_end)
+    shared = 0.0 if weight_decay is None else checked("weight_decay", weight_decay)
+    if regularizer is not None:
+        if weight_decay is not None:
+            raise TypeError("weight_decay and regularizer set one penalty; give one of them.")
+        shared = _setting("regularizer", regularizer, "coefficient")
+    stages = []
+    if constraint is not None:
+        stages.append(clip_by_leaf_norm(_setting("constraint", constraint, "threshold")))
+    specs = dict(param_specs or {})
+    for tensors, spec in zip(first_matches(specs), specs.values(), strict=True):
+        stages += _for_tensors(tensors, shared, **spec)
+    stages += _for_tensors(Except(EVERY_LEAF, Globs(tuple(specs))), shared)
+    return chain(*stages, rule, where=where)
+
+
+def _for_tensors(
+    tensors: Any, shared: Any, lr_mult: Any = None, decay_mult: Any = 1.0, regularizer: Any = None
+) -> Iterator[Transform]:
+    strength = (
+        shared if regularizer is None else _setting("regularizer", regularizer, "coefficient")
+    )
+    if lr_mult is not None:
+        yield rate_multiplier(checked("lr_mult", lr_mult), where=tensors)
+    if is_zero(strength) or is_zero(checked("decay_mult", decay_mult)):
+        return
+    if callable(strength) and decay_mult != 1:
+        raise ValueError("decay_mult needs a constant penalty, not a schedule.")
+    yield l2(strength if callable(strength) else strength * decay_mult, where=tensors)
