@@ -1,0 +1,144 @@
+"""What a chain has done, and what it will do to each leaf."""
+
+import math
+from collections import Counter
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxopt_rules.core import state as states
+from jaxopt_rules.core.plan import Plan, placements
+from jaxopt_rules.core.stage import Node, Trait, rules, stages
+from jaxopt_rules.core.transform import Transform, node_of
+from jaxopt_rules.core.trees import Flat, Path, label, owner_of
+from jaxopt_rules.core.turn import momentum_of
+from jaxopt_rules.hyper import clock as clocks
+from jaxopt_rules.hyper import counter
+
+
+class Readings(dict[str, Any]):
+    """A dict whose entries are also attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"There is no {name!r} among this chain's readings, {list(self)}.")
+        return self[name]
+
+
+jax.tree_util.register_pytree_node(
+    Readings,
+    lambda readings: (tuple(readings.values()), tuple(readings)),
+    lambda names, values: Readings(zip(names, values, strict=True)),
+)
+
+
+def read(tx: Transform, state: Any) -> Readings:
+    """The clock, and what the last step used.
+
+    `steps`, `samples`, `epochs` and `skipped` are counts, and `applied` says whether the last call
+    changed the weights. `learning_rate` and `momentum` are those of the chain's first rule.
+    `grad_norm` is the norm before clipping, if the chain measures one.
+
+    Counts are exact int64 outside `jit`. Inside it they are int32, with floating-point `samples`.
+
+    >>> tx = jr.sgd(jr.scaled_rate(0.25, per=16))
+    >>> _, state = tx.update(1.0, tx.init(0.0), samples=32)
+    >>> now = jr.read(tx, state)
+    >>> int(now.steps), int(now.samples), float(now.learning_rate)
+    (1, 32, 0.5)
+    """
+    node, clock = node_of(tx), states.clock_of(state)
+    states.check_stages(state, placements(node))
+    traced = isinstance(clock["counts"], jax.core.Tracer)
+    counts, last = (
+        clock[key] if traced else jax.device_get(clock[key]) for key in ("counts", "last")
+    )
+    readings = Readings()
+    for index, name in enumerate(clocks.COUNTS):
+        words = counts[..., index, :]
+        if traced:
+            readings[name] = clocks.as_number(name, words, last.dtype)
+        else:
+            readings[name] = counter.to_numpy(words)
+    for name in _measured(node):
+        readings[name] = last[..., clocks.READINGS.index(name)][()]
+    readings["applied"] = readings["applied"] != 0
+    return readings
+
+
+def _measured(node: Node) -> list[str]:
+    arguments = [rule.named_arguments() for rule in rules(node) if not rule.foreign]
+    exists = {
+        "applied": True,
+        "learning_rate": bool(arguments),
+        "momentum": bool(arguments) and momentum_of(arguments[0]) is not None,
+        "grad_norm": any(Trait.MEASURES_NORM in stage.traits for stage in stages(node)),
+    }
+    return [name for name in clocks.READINGS if exists[name]]
+
+
+class Row(NamedTuple):
+    path: str
+    shape: tuple[int, ...]
+    dtype: str
+    stages: tuple[str, ...]
+    state_bytes: int
+
+
+class Description(str):
+    """A table as text. `rows` holds its data, and `state_bytes` the size of the whole state."""
+
+    rows: list[Row]
+    state_bytes: int
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def describe(tx: Transform, params: Any) -> Description:
+    """A table of each leaf's stages and bytes of state. It allocates none of that state.
+
+    >>> tx = jr.chain(jr.freeze("b"), jr.clip(1.0), jr.adam(1e-3))
+    >>> jr.describe(tx, {"w": jnp.ones((8, 4)), "b": jnp.ones(4)})
+    leaf   shape   dtype    stages      state bytes
+    b      (4,)    float32  frozen                0
+    w      (8, 4)  float32  clip, adam          256
+    total                                       312
+    """
+    shapes = jax.eval_shape(lambda same: same, params)
+    plan, state = Plan(node_of(tx), Flat(shapes)), jax.eval_shape(tx.init, shapes)
+    sizes: Counter[Path | None] = Counter()
+    for path, array in Flat(state).arrays.items():
+        owner = None if path[0] == states.CLOCK else owner_of(path, plan.shapes)
+        sizes[owner] += math.prod(array.shape) * array.dtype.itemsize
+    names = {unit.path: tuple(p.name for p in unit.placements) for unit in plan.units}
+    names |= dict.fromkeys(plan.frozen, ("frozen",))
+    rows = [
+        Row(label(path), leaf.shape, str(leaf.dtype), names.get(path, ()), sizes[path])
+        for path, leaf in plan.shapes.items()
+    ]
+    description = Description(_table(rows, sizes.total()))
+    description.rows, description.state_bytes = rows, sizes.total()
+    return description
+
+
+def _table(rows: list[Row], total: int) -> str:
+    lines = [
+        ["leaf", "shape", "dtype", "stages", "state bytes"],
+        *(
+            [
+                r.path,
+                str(r.shape),
+                r.dtype,
+                ", ".join(r.stages) or "untouched",
+                f"{r.state_bytes:,}",
+            ]
+            for r in rows
+        ),
+        ["total", "", "", "", f"{total:,}"],
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join([*map(str.ljust, line[:-1], widths), line[-1].rjust(widths[-1])])
+        for line in lines
+    )

@@ -1,0 +1,76 @@
+"""Making a chain forget its past gradients."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt_rules.core import sharding
+from jaxopt_rules.core import state as states
+from jaxopt_rules.core.plan import Placement, placements
+from jaxopt_rules.core.transform import Transform, node_of
+from jaxopt_rules.core.turn import COUNT
+from jaxopt_rules.hyper import clock as clocks
+
+
+def reset(tx: Transform, state: Any, params: Any = None) -> states.State:
+    """The state with every buffer and bias correction as new, and an empty accumulation window.
+
+    The clock, the position of the noise and the remainders of 16-bit weights are kept. `params` is
+    needed only for an optax stage whose `init` reads the weights' values.
+
+    >>> tx = jr.sgd(1.0, momentum=0.9)
+    >>> _, state = tx.update(1.0, tx.init(0.0))
+    >>> tx.update(0.0, jr.reset(tx, state))[0].item()
+    -0.0
+    """
+    placed = placements(node_of(tx))
+    states.check_stages(state, placed)
+    clock, fresh = states.clock_of(state), dict(state)
+    for placement in placed:
+        name = placement.name
+        if placement.stage.foreign and params is not None:
+            fresh[name] = tx.init(params)[name]
+        elif placement.stage.foreign:
+            fresh[name] = _fresh_optax_state(placement, state[name])
+        elif name in state:
+            fresh[name] = _fresh_memory(placement, state[name], clock)
+    return fresh
+
+
+def _fresh_memory(placement: Placement, memory: Any, clock: clocks.Clock) -> dict[str, Any]:
+    stage = placement.stage
+    start = clocks.start(clocks.precision(clock))
+    first = {name: states.first_value(slot, stage, start) for name, slot in stage.kernel.slots}
+    first |= {name: jnp.asarray(value) for name, value in stage.tallies}
+    if stage.seed is not None:
+        # Counting from zero again would repeat the draws.
+        del first[COUNT]
+    return {**memory, **{name: _refilled(memory[name], value) for name, value in first.items()}}
+
+
+def _refilled(tree: Any, value: Any) -> Any:
+    return jax.tree.map(lambda array: sharding.full_like(array, value, array.dtype), tree)
+
+
+def _fresh_optax_state(placement: Placement, state: Any) -> Any:
+    """Runs the optimizer's `init` on a part of its own state that is shaped like the weights."""
+    if not jax.tree.leaves(state):
+        return state
+    optimizer, parts = placement.stage.foreign, []
+
+    def is_whole_part(node: Any) -> bool:
+        parts.append(node)
+        return True
+
+    optax.tree_map_params(optimizer, lambda part: part, state, is_leaf=is_whole_part)
+    stand_in = parts[0] if parts else {}
+    trace = jax.make_jaxpr(optimizer.init)(stand_in).jaxpr
+    used = [*trace.outvars, *(variable for step in trace.eqns for variable in step.invars)]
+    reads_weights = {*map(id, used)} & {*map(id, trace.invars)}
+    if reads_weights or jax.eval_shape(optimizer.init, stand_in) != jax.eval_shape(lambda: state):
+        raise ValueError(
+            f"{placement.name} starts from the weights, so call reset(tx, state, params)."
+        )
+    return optimizer.init(stand_in)
