@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_rules.core import packing
 from jaxopt_rules.core import state as states
 from jaxopt_rules.core.plan import placements
 from jaxopt_rules.core.transform import Transform, node_of
-from jaxopt_rules.core.trees import Flat, Path, quoted
+from jaxopt_rules.core.trees import Path, quoted
 from jaxopt_rules.hyper import clock as clocks
 
 FORMAT = 1
@@ -33,7 +34,7 @@ def save(path: str | os.PathLike[str], tx: Transform, state: Any) -> None:
     folder = _folder(path)
     if folder.is_file() or (folder.is_dir() and _is_foreign(folder)):
         raise FileExistsError(f"{folder} holds something other than a jaxopt_rules checkpoint.")
-    arrays = {key: _raw(array) for key, array in Flat(state).arrays.items()}
+    arrays = {key: _raw(array) for key, array in packing.unpacked(state).items()}
     manifest = {
         "format": FORMAT,
         "arrays": [[key, array.shape, str(array.dtype)] for key, array in arrays.items()],
@@ -63,7 +64,8 @@ def restore(path: str | os.PathLike[str], tx: Transform, params: Any) -> states.
     if folder.is_file() or _is_foreign(folder):
         raise ValueError(f"{folder} is not a jaxopt_rules checkpoint.")
     node_of(tx)
-    fresh = Flat(tx.init(params))
+    state = tx.init(params)
+    fresh = packing.unpacked(state)
     with _manager(folder, read_only=True, create=False) as manager:
         step = manager.latest_step()
         if step is None:
@@ -82,15 +84,14 @@ def restore(path: str | os.PathLike[str], tx: Transform, params: Any) -> states.
             )
         with _reading(folder):
             saved = {tuple(key): (tuple(shape), dtype) for key, shape, dtype in manifest["arrays"]}
-        wanted = {key: _raw(array) for key, array in fresh.arrays.items()}
+        wanted = {key: _raw(array) for key, array in fresh.items()}
         _check_fit(folder, saved, {key: (a.shape, str(a.dtype)) for key, a in wanted.items()})
         names = {key: str(index) for index, key in enumerate(saved) if wanted[key].size}
         with _reading(folder):
             targets = {name: wanted[key] for key, name in names.items()}
             loaded = load(arrays=ocp.args.StandardRestore(targets))
-    return fresh.replace(
-        {key: _like(fresh.leaves[key], loaded[name]) for key, name in names.items()}
-    )
+    restored = {key: _like(fresh[key], loaded[name]) for key, name in names.items()}
+    return packing.repacked(state, fresh | restored)
 
 
 def _folder(path: str | os.PathLike[str]) -> FilePath:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxopt_rules.core import state as states
+from jaxopt_rules.core.packing import unpacked
 from jaxopt_rules.core.plan import Plan, placements
 from jaxopt_rules.core.stage import Node, Trait, rules, stages
 from jaxopt_rules.core.transform import Transform, node_of
@@ -16,6 +17,7 @@ from jaxopt_rules.hyper import clock as clocks
 from jaxopt_rules.hyper import counter
 
 
+@jax.tree_util.register_pytree_node_class
 class Readings(dict[str, Any]):
     """A dict whose entries are also attributes."""
 
@@ -24,12 +26,12 @@ class Readings(dict[str, Any]):
             raise AttributeError(f"There is no {name!r} among this chain's readings, {list(self)}.")
         return self[name]
 
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return tuple(self.values()), tuple(self)
 
-jax.tree_util.register_pytree_node(
-    Readings,
-    lambda readings: (tuple(readings.values()), tuple(readings)),
-    lambda names, values: Readings(zip(names, values, strict=True)),
-)
+    @classmethod
+    def tree_unflatten(cls, names: Any, values: Any) -> "Readings":
+        return cls(zip(names, values, strict=True))
 
 
 def read(tx: Transform, state: Any) -> Readings:
@@ -106,9 +108,12 @@ def describe(tx: Transform, params: Any) -> Description:
     total                                       312
     """
     shapes = jax.eval_shape(lambda same: same, params)
-    plan, state = Plan(node_of(tx), Flat(shapes)), jax.eval_shape(tx.init, shapes)
+    plan, state = (
+        Plan(node_of(tx), Flat(shapes)),
+        jax.eval_shape(lambda weights: unpacked(tx.init(weights)), shapes),
+    )
     sizes: Counter[Path | None] = Counter()
-    for path, array in Flat(state).arrays.items():
+    for path, array in state.items():
         owner = None if path[0] == states.CLOCK else owner_of(path, plan.shapes)
         sizes[owner] += math.prod(array.shape) * array.dtype.itemsize
     names = {unit.path: tuple(p.name for p in unit.placements) for unit in plan.units}

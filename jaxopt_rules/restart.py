@@ -8,17 +8,19 @@ import optax
 
 from jaxopt_rules.core import sharding
 from jaxopt_rules.core import state as states
+from jaxopt_rules.core.packing import STACKS
 from jaxopt_rules.core.plan import Placement, placements
+from jaxopt_rules.core.stage import COUNT
 from jaxopt_rules.core.transform import Transform, node_of
-from jaxopt_rules.core.turn import COUNT
+from jaxopt_rules.core.trees import Flat, Path
 from jaxopt_rules.hyper import clock as clocks
 
 
 def reset(tx: Transform, state: Any, params: Any = None) -> states.State:
     """The state with every buffer and bias correction as new, and an empty accumulation window.
 
-    The clock, the position of the noise and the remainders of 16-bit weights are kept. `params` is
-    needed only for an optax stage whose `init` reads the weights' values.
+    The clock, the position of the noise, averaged weights and the remainders of 16-bit weights are
+    kept. `params` is needed only for an optax stage whose `init` reads the weights' values.
 
     >>> tx = jr.sgd(1.0, momentum=0.9)
     >>> _, state = tx.update(1.0, tx.init(0.0))
@@ -27,31 +29,31 @@ def reset(tx: Transform, state: Any, params: Any = None) -> states.State:
     """
     placed = placements(node_of(tx))
     states.check_stages(state, placed)
-    clock, fresh = states.clock_of(state), dict(state)
+    dtype = clocks.precision(states.clock_of(state))
+    first = {(p.name, name): value for p in placed for name, value in _first(p, dtype).items()}
+
+    def refilled(path: Path, array: jax.Array) -> jax.Array:
+        slot = path[3:5] if path[0] == STACKS else path[:2]
+        return sharding.full_like(array, first[slot], array.dtype) if slot in first else array
+
+    flat = Flat(state)
+    fresh = flat.replace({path: refilled(path, array) for path, array in flat.arrays.items()})
     for placement in placed:
         name = placement.name
         if placement.stage.foreign and params is not None:
             fresh[name] = tx.init(params)[name]
         elif placement.stage.foreign:
             fresh[name] = _fresh_optax_state(placement, state[name])
-        elif name in state:
-            fresh[name] = _fresh_memory(placement, state[name], clock)
     return fresh
 
 
-def _fresh_memory(placement: Placement, memory: Any, clock: clocks.Clock) -> dict[str, Any]:
-    stage = placement.stage
-    start = clocks.start(clocks.precision(clock))
-    first = {name: states.first_value(slot, stage, start) for name, slot in stage.kernel.slots}
-    first |= {name: jnp.asarray(value) for name, value in stage.tallies}
-    if stage.seed is not None:
+def _first(placement: Placement, dtype: Any) -> dict[str, Any]:
+    tallies = {name: jnp.asarray(first) for name, first in states.tallies_of(placement).items()}
+    if placement.stage.seed is not None:
         # Counting from zero again would repeat the draws.
-        del first[COUNT]
-    return {**memory, **{name: _refilled(memory[name], value) for name, value in first.items()}}
-
-
-def _refilled(tree: Any, value: Any) -> Any:
-    return jax.tree.map(lambda array: sharding.full_like(array, value, array.dtype), tree)
+        del tallies[COUNT]
+    slots = states.first_values(placement, dtype)
+    return tallies | {name: fill for name, fill in slots.items() if not isinstance(fill, str)}
 
 
 def _fresh_optax_state(placement: Placement, state: Any) -> Any:

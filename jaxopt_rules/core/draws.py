@@ -14,8 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxopt_rules.core.rows import Present
 from jaxopt_rules.hyper import counter
 from jaxopt_rules.hyper.ranges import Traced
+
+_GOLDEN_RATIO = np.uint32(0x9E3779B9)
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,6 @@ class Seed:
     @classmethod
     def of(cls, key: Any) -> "Seed":
         """From an integer, a typed key or a raw one. `0` and `jax.random.key(0)` agree."""
-        if isinstance(key, Seed):
-            return key
         array = key if isinstance(key, jax.Array) else np.asarray(key)
         # A key that is known now must not turn into a tracer just because a caller is tracing.
         with jax.ensure_compile_time_eval():
@@ -47,7 +48,9 @@ class Seed:
         return cls(tuple(np.asarray(array).astype(np.uint32).tolist()))
 
     def read(self, clock: Any) -> Any:
-        return self.words.array if isinstance(self.words, Traced) else np.uint32(self.words)
+        return (
+            self.words.array if isinstance(self.words, Traced) else np.array(self.words, np.uint32)
+        )
 
 
 def words_of(text: str) -> np.ndarray:
@@ -69,18 +72,25 @@ def fold(stream: Stream, *words: Any) -> Stream:
     """A stream that is unrelated to `stream`, and to that of any other `words`."""
     first, second = (jnp.asarray(word, jnp.uint32) for word in stream)
     for word in words:
-        first = _mix(first + jnp.asarray(word).astype(jnp.uint32) + np.uint32(0x9E3779B9)) ^ second
+        first = _mix(first + jnp.asarray(word).astype(jnp.uint32) + _GOLDEN_RATIO) ^ second
         second = _mix(second + first)
     return first, second
 
 
-def positions(shape: tuple[int, ...]) -> jax.Array:
-    """Each entry's row-major index, built without a reshape so that it shards freely."""
+def positions(shape: tuple[int, ...], rows: Present | None) -> jax.Array:
+    """Each entry's row-major index in its leaf, built with no reshape so that it shards freely."""
     index = jnp.zeros(shape, jnp.uint32)
     for axis in range(len(shape)):
-        stride = np.uint32(math.prod(shape[axis + 1 :]) % counter.WORD)
-        index += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
+        along = lax.broadcasted_iota(jnp.uint32, shape, axis)
+        if rows is not None and axis == 0:
+            along = lax.broadcast_in_dim(rows.indices.astype(jnp.uint32), shape, (0,))
+        index += along * np.uint32(math.prod(shape[axis + 1 :]) % counter.WORD)
     return index
+
+
+def dither(step: Any, index: jax.Array) -> jax.Array:
+    """Cheaper bits for rounding, which needs only that each entry's are uniform over the steps."""
+    return _mix(index + (step + 1) * _GOLDEN_RATIO)
 
 
 def bits(stream: Stream, index: jax.Array) -> jax.Array:

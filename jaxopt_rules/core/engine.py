@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_rules.core import minibatch, remainder, sharding
-from jaxopt_rules.core.flow import Flow, Leaf
+from jaxopt_rules.core import minibatch, sharding
+from jaxopt_rules.core.flow import Flow
 from jaxopt_rules.core.kernel import NO_WEIGHTS
-from jaxopt_rules.core.numerics import both, choose, wide
-from jaxopt_rules.core.plan import Plan, Unit
-from jaxopt_rules.core.stage import Node, Trait, stages
-from jaxopt_rules.core.state import Memory, State
-from jaxopt_rules.core.trees import Flat, align, quoted
+from jaxopt_rules.core.leaf import leaf_of, with_stacks
+from jaxopt_rules.core.memory import Memory
+from jaxopt_rules.core.numerics import both, wide
+from jaxopt_rules.core.plan import Plan
+from jaxopt_rules.core.rows import Rows
+from jaxopt_rules.core.stage import Node, Trait, rules, stages
+from jaxopt_rules.core.state import State
+from jaxopt_rules.core.trees import Flat, Path, align, owner_of, quoted
 from jaxopt_rules.core.turn import Turn
 from jaxopt_rules.hyper import clock as clocks
 
@@ -34,78 +37,66 @@ class Inputs(NamedTuple):
 
 def step(inputs: Inputs, keywords: Mapping[str, Any] | None = None) -> tuple[Any, State]:
     """The updates and the next state. `keywords` are for optax stages."""
-    inputs = (
-        jax.tree.map(jnp.asarray, inputs, is_leaf=_is_array) if keywords is not None else inputs
-    )
-    like_updates = inputs.grads if inputs.params is None else inputs.params
     run = partial(_step, keywords=keywords or {})
-    return sharding.on_auto_axes(run, (like_updates, inputs.state), inputs)
+    if not sharding.explicit_mesh(inputs):
+        return run(inputs)
+    grads = Flat(inputs.grads)
+    like = Flat(inputs.params) if inputs.params is not None and rules(inputs.node) else grads
+    # Rows are not shaped like their table, so they come back replicated.
+    sparse = {path: 0.0 for path, leaf in grads.leaves.items() if isinstance(leaf, Rows)}
+    return sharding.on_auto_axes(run, (like.replace(sparse), inputs.state), inputs)
 
 
 compiled_step = jax.jit(step, inline=True)
 
 
-def _is_array(node: Any) -> bool:
-    return isinstance(node, jax.Array)
-
-
 def _step(inputs: Inputs, keywords: Mapping[str, Any]) -> tuple[Any, State]:
-    has_weights = inputs.params is not None
-    # With no weights to say otherwise, an integer gradient is a float written carelessly.
-    grads = Flat(inputs.grads if has_weights else jax.tree.map(_floating, inputs.grads))
-    weights = Flat(inputs.params) if has_weights else grads
+    has_weights, grads = inputs.params is not None, Flat(inputs.grads)
+    weights = Flat(inputs.params if has_weights else _stand_in_weights(grads, inputs.state))
     gradients = align(weights, grads, "a gradient")
     plan = Plan(inputs.node, weights)
     memory = Memory(inputs.state, plan, has_weights)
+    held = weights.leaves if has_weights else dict.fromkeys(gradients, NO_WEIGHTS)
+    leaves = with_stacks([leaf_of(u, gradients[u.path], held[u.path]) for u in plan.units], memory)
+    for leaf in leaves:
+        leaf.see_weight(memory)
 
-    def leaf_of(unit: Unit) -> Leaf:
-        weight = _exact_weight(unit, plan, memory) if has_weights else NO_WEIGHTS
-        return Leaf(unit, _checked(gradients[unit.path], unit), weight)
-
-    leaves = {unit: leaf_of(unit) for unit in plan.units}
-    flow = Flow(
-        plan, memory, leaves, inputs.samples, inputs.epoch_end, keywords, _mean_axes(inputs.node)
-    )
+    axes = _mean_axes(inputs.node)
+    flow = Flow(plan, memory, leaves, inputs.samples, inputs.epoch_end, keywords, axes)
     _skip_on_bad_values(flow, inputs)
     for placement in plan.placements:
         Turn(flow, placement).run()
 
+    results = _results(flow, gradients)
     if plan.has_rule:
-        updates = {unit.path: _update(leaf, flow) for unit, leaf in leaves.items()}
-        tree = weights.replace(
-            {
-                path: _no_change(weight) if updates.get(path) is None else updates[path]
-                for path, weight in weights.arrays.items()
-            }
-        )
+        still = {path: _no_change(w) for path, w in weights.arrays.items() if path not in results}
+        tree = weights.replace(results | still)
     else:
-        tree = grads.replace(
-            {
-                unit.path: _gated(leaf, flow).astype(_floating(gradients[unit.path]).dtype)
-                for unit, leaf in leaves.items()
-                if leaf.value is not None
-            }
-        )
+        tree = grads.replace(results)
     return tree, memory.state(_next_clock(flow))
 
 
-def _floating(gradient: jax.Array) -> jax.Array:
-    return gradient.astype(float) if gradient.dtype.kind in "iu" else gradient
+def _stand_in_weights(grads: Flat, state: State) -> Any:
+    """What the gradients tell of weights that were not given."""
+
+    def stand_in(path: Path, gradient: Any) -> Any:
+        if not isinstance(gradient, Rows):
+            return gradient.astype(_floating(gradient.dtype))
+        for key, array in Flat(state).arrays.items():
+            if owner_of(key, {path}) is not None and gradient.fits(array.shape):
+                return jax.ShapeDtypeStruct(array.shape, _floating(gradient.dtype))
+        raise ValueError(
+            f"The Rows at {quoted(path)} do not say how long their table is: "
+            "call update(grads, state, params)."
+        )
+
+    is_float0 = {path for path, leaf in grads.arrays.items() if leaf.dtype == jax.dtypes.float0}
+    return grads.replace({p: stand_in(p, g) for p, g in grads.arrays.items() if p not in is_float0})
 
 
-def _checked(gradient: Any, unit: Unit) -> Any:
-    if gradient is None or gradient.dtype == jax.dtypes.float0:
-        return None
-    if jnp.issubdtype(gradient.dtype, jnp.complexfloating):
-        raise TypeError(f"The gradient at {quoted(unit.path)} is complex, but its weight is real.")
-    return gradient
-
-
-def _exact_weight(unit: Unit, plan: Plan, memory: Memory) -> jax.Array:
-    weight = plan.weights.leaves[unit.path]
-    if unit.path in memory.remainders:
-        return remainder.exact_weight(weight, memory.remainders[unit.path])
-    return weight.astype(wide(unit.dtype)) if remainder.is_narrow(unit.dtype) else weight
+def _floating(dtype: Any) -> Any:
+    """An integer gradient is a float written carelessly: a true one would be float0."""
+    return jnp.result_type(float) if dtype.kind in "iu" else dtype
 
 
 def _mean_axes(node: Node) -> sharding.Axes:
@@ -125,21 +116,15 @@ def _skip_on_bad_values(flow: Flow, inputs: Inputs) -> None:
         flow.skip_unless(reduce(operator.and_, checks))
 
 
-def _gated(leaf: Leaf, flow: Flow) -> jax.Array:
-    return choose(both(flow.is_open, leaf.is_open), leaf.settle(), -0.0)
-
-
-def _update(leaf: Leaf, flow: Flow) -> jax.Array | None:
-    path, remainders = leaf.unit.path, flow.memory.remainders
-    if leaf.value is None:
-        return None
-    if path not in remainders:
-        return _gated(leaf, flow)
-    is_open = both(flow.is_open, leaf.is_open)
-    update, remainders[path] = remainder.round_update(
-        flow.plan.weights.leaves[path], remainders[path], leaf.settle(), is_open
-    )
-    return update
+def _results(flow: Flow, gradients: Mapping[Path, Any]) -> dict[Path, Any]:
+    """Updates, or from a chain with no rule gradients in the dtype that they came in."""
+    results: dict[Path, Any] = {}
+    for leaf in flow.leaves:
+        if leaf.value is not None:
+            given = gradients[(leaf.members or [leaf.unit.path])[0]]
+            dtype = wide(leaf.unit.dtype) if flow.plan.has_rule else _floating(given.dtype)
+            results |= leaf.results(flow.is_open, flow.memory, dtype)
+    return results
 
 
 def _no_change(weight: jax.Array) -> jax.Array | None:

@@ -1,7 +1,6 @@
 """What passes from stage to stage during one step."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,53 +8,25 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_rules.core import norms
-from jaxopt_rules.core.kernel import Pending, Site
-from jaxopt_rules.core.numerics import both, either, wide
-from jaxopt_rules.core.plan import Plan, Unit
+from jaxopt_rules.core.leaf import Leaf, groups
+from jaxopt_rules.core.memory import Memory
+from jaxopt_rules.core.numerics import both, either
+from jaxopt_rules.core.plan import Plan
 from jaxopt_rules.core.sharding import Axes, varying_axes
-from jaxopt_rules.core.state import Memory
 from jaxopt_rules.hyper import clock as clocks
 from jaxopt_rules.hyper import counter
 from jaxopt_rules.hyper.fence import computed_once
 
 
-@dataclass(eq=False)
-class Leaf:
-    """One array in flight. `value` is its gradient until the rule has run, then its step.
-
-    `value` is `None` for a weight without a gradient. `is_open` is a gate on this leaf alone.
-    """
-
-    unit: Unit
-    value: Any
-    weight: Any
-    pending: Pending = field(default_factory=Pending)
-    multiplier: jax.Array | None = None
-    rate: jax.Array | None = None
-    is_open: Any = None
-
-    def settle(self) -> jax.Array:
-        """The value itself, wide and with no factor left to apply."""
-        self.value = self.pending.applied_to(self.value, wide(self.unit.dtype))
-        self.pending = Pending()
-        return self.value
-
-
-def groups(leaves: Iterable[Leaf], key: Callable[[Leaf], Any]) -> list[list[Leaf]]:
-    """Leaves that share a key, so that scalar work is done once for each group."""
-    grouped = defaultdict(list)
-    for leaf in leaves:
-        grouped[key(leaf)].append(leaf)
-    return list(grouped.values())
-
-
 @dataclass
 class Flow:
+    """`is_open` is `None` while no gate has spoken, and `skipped` while none could skip."""
+
     plan: Plan
     memory: Memory
-    leaves: dict[Unit, Leaf]
+    leaves: list[Leaf]
     samples: jax.Array | None
-    epoch_end: Any
+    epoch_end: jax.Array | None
     keywords: Mapping[str, Any]
     # Device axes over which the gradients are yet to be averaged.
     unreduced: Axes
@@ -79,11 +50,8 @@ class Flow:
     def host_keywords(self) -> dict[str, Any]:
         """Every keyword of the call, for optax stages."""
         counted = {} if self.samples is None else {"samples": counter.to_int32(self.samples)}
-        return {
-            **self.keywords,
-            **counted,
-            "epoch_end": False if self.epoch_end is None else self.epoch_end,
-        }
+        epoch_end = False if self.epoch_end is None else self.epoch_end
+        return {**self.keywords, **counted, "epoch_end": epoch_end}
 
     def wait_unless(self, condition: Any) -> None:
         """Close the gate: later stages keep their state and the update is zero."""
@@ -94,9 +62,10 @@ class Flow:
         self.skipped = either(self.skipped, both(self.is_open, ~condition))
         self.wait_unless(condition)
 
-    def site(self, leaf: Leaf) -> Site:
+    def split_axes(self, leaf: Leaf) -> Axes:
+        """The `pmap` or `shard_map` axes along which devices hold different parts of the leaf."""
         split = {*varying_axes(leaf.value), *(leaf.unit.options.sharded_over or ())}
-        return Site(wide(leaf.unit.dtype), tuple(sorted(split - set(self.unreduced))))
+        return tuple(sorted(split - set(self.unreduced)))
 
     def norm(self, leaves: list[Leaf]) -> norms.Norm:
         """The norm of `leaves` before any pending clip. Stages that ask the same share one pass."""
@@ -104,13 +73,12 @@ class Flow:
         for earlier, answer in self._norms:
             if list(map(id, earlier)) == list(map(id, asked)):
                 return answer
+        alike = groups(leaves, lambda leaf: (self.split_axes(leaf), id(leaf.pending.factor)))
         parts = [
             norms.Part(
-                [leaf.value for leaf in group], self.site(group[0]).axes, group[0].pending.factor
+                [leaf.value for leaf in group], self.split_axes(group[0]), group[0].pending.factor
             )
-            for group in groups(
-                leaves, lambda leaf: (self.site(leaf).axes, id(leaf.pending.factor))
-            )
+            for group in alike
         ]
         self._norms.append((asked, norms.norm(parts, self.dtype)))
         return self._norms[-1][1]

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_rules.core.kernel import NO_WEIGHTS
-from jaxopt_rules.core.numerics import choose, is_float, product, saturate, wide
+from jaxopt_rules.core.numerics import choose, is_float, product, saturate
 from jaxopt_rules.core.selection import selector
-from jaxopt_rules.core.stage import Phase, Stage
+from jaxopt_rules.core.stage import Phase, Stage, Trait
 from jaxopt_rules.core.trees import Flat, Path, owner_of
 from jaxopt_rules.core.turn import Turn
 
@@ -19,19 +19,28 @@ def foreign_stage(name: str, phase: Phase | None, transformation: Any, where: An
         raise TypeError(
             f"Expected a stage, a chain or an optax transformation, not {transformation!r}."
         )
-    return Stage((), None, name, phase, run=_run, where=selector(where), foreign=transformation)
+    traits = Trait.ALL_ROWS if phase is Phase.RULE else Trait.NONE
+    return Stage(
+        (),
+        None,
+        name,
+        phase,
+        run=_run,
+        traits=traits,
+        where=selector(where),
+        foreign=transformation,
+    )
 
 
 def _run(turn: Turn) -> None:
-    flow, leaves, tree = turn.flow, turn.all_leaves, turn.flow.plan.weights
-    absent = {leaf.unit.path for leaf in leaves if leaf.value is None}
+    flow, tree = turn.flow, turn.flow.plan.weights
+    dense = {leaf.unit.path: leaf.densified(flow.memory) for leaf in turn.all_leaves}
+    absent = {path for path, leaf in dense.items() if leaf.value is None}
     values = {
-        leaf.unit.path: jnp.zeros_like(leaf.weight, wide(leaf.unit.dtype))
-        if leaf.value is None
-        else leaf.settle()
-        for leaf in leaves
+        path: jnp.zeros_like(leaf.weight) if path in absent else leaf.settle()
+        for path, leaf in dense.items()
     }
-    weights = {leaf.unit.path: leaf.weight for leaf in leaves if leaf.weight is not NO_WEIGHTS}
+    weights = {path: leaf.weight for path, leaf in dense.items() if leaf.weight is not NO_WEIGHTS}
     old = flow.memory.stages[turn.name]
     results, new = optax.with_extra_args_support(turn.stage.foreign).update(
         tree.holding(values),
@@ -43,6 +52,8 @@ def _run(turn: Turn) -> None:
     by_path = Flat(results).leaves
     for leaf in turn.leaves:
         leaf.value = by_path[leaf.unit.path]
+        if leaf.rows is not None:
+            leaf.value = leaf.rows.without_padding(leaf.rows.take(leaf.value))
         if turn.stage.phase is Phase.RULE:
             leaf.value = product(leaf.value, leaf.multiplier)
     if turn.stage.phase is Phase.RULE:
@@ -59,6 +70,4 @@ def _stored(new: Any, old: Any, is_open: Any, absent: set[Path], weights: Any) -
         value = jnp.asarray(after[path], was.dtype)
         return choose(is_open, saturate(value) if is_float(value) else value, was)
 
-    return before.replace(
-        {path: store(path, jnp.asarray(was)) for path, was in before.arrays.items()}
-    )
+    return before.replace({path: store(path, was) for path, was in before.arrays.items()})

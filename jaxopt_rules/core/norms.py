@@ -76,7 +76,8 @@ def norm(parts: Sequence[Part], dtype: Any) -> Norm:
 
 def _sums_of_squares(arrays: Sequence[jax.Array], dtype: Any) -> jax.Array:
     """Two numbers: the sum of the squares, and that of the shrunk squares."""
-    large, small = [], defaultdict(list)
+    large: list[jax.Array] = []
+    small: dict[Any, list[jax.Array]] = defaultdict(list)
     for array in arrays:
         (large if array.size > _SMALL or may_be_split(array) else small[array.dtype]).append(array)
     sums = [

@@ -42,6 +42,11 @@ def is_float(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
+def cast(array: jax.Array, dtype: Any) -> jax.Array:
+    """A float in `dtype`; any other array as it is."""
+    return array.astype(dtype) if array.dtype != dtype and is_float(array) else array
+
+
 def bound(value: jax.Array, limit: Any) -> jax.Array:
     """Clamp to `[-limit, limit]`; NaN stays NaN."""
     limit = np.asarray(limit, value.dtype)

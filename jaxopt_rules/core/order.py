@@ -1,5 +1,6 @@
 """Refuses a chain whose stages cannot mean what their writer meant."""
 
+import itertools
 from collections.abc import Iterator
 
 from jaxopt_rules.core.stage import Chain, Node, Phase, Stage, Trait, nodes, rules, stages
@@ -10,9 +11,18 @@ _WHOLE_CHAIN = Trait.GATE | Trait.ACROSS_DEVICES
 def check_order(chain: Chain) -> None:
     _check_phases(chain)
     _check_whole_chain_stages(chain)
+    for member in chain.members:
+        if rules(chain) and isinstance(member, Chain) and not rules(member):
+            _check_no_storage_options(member)
     sizes = {node.options.samples for node in nodes(chain) if isinstance(node, Chain)} - {None}
     if len(sizes) > 1:
         raise ValueError(f"samples must be the same throughout a chain, but is each of {sizes}.")
+
+
+def _check_no_storage_options(chain: Chain) -> None:
+    for options in (node.options for node in nodes(chain) if isinstance(node, Chain)):
+        if options.state_dtype or options.pack or options.lazy:
+            raise ValueError("state_dtype, pack and lazy belong on a chain that holds the rule.")
 
 
 def _outline(chain: Chain) -> Iterator[Stage]:
@@ -38,7 +48,7 @@ def _check_phases(chain: Chain) -> None:
 
 def _check_whole_chain_stages(chain: Chain) -> None:
     governing = [stage for stage in stages(chain) if stage.traits & _WHOLE_CHAIN]
-    for earlier, later in zip(governing, governing[1:], strict=False):
+    for earlier, later in itertools.pairwise(governing):
         if Trait.ACROSS_DEVICES in later.traits and Trait.GATE in earlier.traits:
             raise ValueError(
                 f"{later.name} must come before {earlier.name}, or devices would disagree on it."

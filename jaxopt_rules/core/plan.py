@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,12 @@ class Placement:
     name: str = ""
     units: list["Unit"] = field(default_factory=list)
 
+    @cached_property
+    def subsets(self) -> list[Selector]:
+        """The selectors that set some of the stage's leaves apart from the others."""
+        masks = (mask for _, mask in self.stage.masks)
+        return [selector for selector in (*masks, self.options.lazy) if selector is not None]
+
 
 @dataclass(frozen=True, eq=False)
 class Unit:
@@ -40,6 +46,12 @@ class Unit:
     dtype: np.dtype
     placements: tuple[Placement, ...]
     options: Options
+    # Those of its stages' masks and `lazy` selectors that include it.
+    selected_by: frozenset[Selector]
+
+    @property
+    def is_lazy(self) -> bool:
+        return self.options.lazy in self.selected_by
 
 
 def placements(node: Node) -> list[Placement]:
@@ -98,7 +110,8 @@ class Plan:
                     "imaginary part. Split it into real and imaginary parts."
                 )
             _check_rates(used, path)
-            yield Unit(path, leaf.shape, leaf.dtype, used, merged(used))
+            selected_by = frozenset(s for p in used for s in p.subsets if path in self.select(s))
+            yield Unit(path, leaf.shape, leaf.dtype, used, merged(used), selected_by)
 
     def _stages_of(self, path: Path) -> tuple[Placement, ...]:
         offered = [p for p in self.placements if all(path in self.select(s) for s in p.selectors)]
@@ -127,7 +140,7 @@ class Plan:
         if not self.shapes:
             return
         for placement in self.placements:
-            for selector in placement.selectors:
+            for selector in (*placement.selectors, *placement.subsets):
                 selector.check(self.shapes)
         for placement in self.placements:
             idle = placement.stage.phase is Phase.RULE and not placement.units

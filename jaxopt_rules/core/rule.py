@@ -3,15 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
+from jaxopt_rules.core.context import Context
 from jaxopt_rules.core.draws import Seed
-from jaxopt_rules.core.kernel import Context
-from jaxopt_rules.core.selection import selector
-from jaxopt_rules.core.stage import Kernel, Maths, Phase, Slot, Stage, Trait
-from jaxopt_rules.core.state import CLOCK, REMAINDER
+from jaxopt_rules.core.selection import optax_mask, selector
+from jaxopt_rules.core.stage import COUNT, Kernel, Maths, Phase, Slot, Stage, Trait
+from jaxopt_rules.core.state import RESERVED
 from jaxopt_rules.core.transform import Transform
-from jaxopt_rules.core.turn import COUNT
 from jaxopt_rules.hyper.argument import Argument, Bounded
 from jaxopt_rules.hyper.text import call_text
 
@@ -26,6 +23,12 @@ def rule(
     tallies: Mapping[str, float] | None = None,
     counted: bool = False,
     flags: Mapping[str, Any] | None = None,
+    masks: Mapping[str, Any] | None = None,
+    accepts: Callable[[tuple[int, ...]], None] | None = None,
+    elementwise: bool = False,
+    costly: bool = False,
+    catch_up: str | None = None,
+    evaluate: Callable[[Any, Any, Any], Any] | None = None,
     phase: str = "rule",
     key: Any = None,
     where: Any = None,
@@ -46,6 +49,15 @@ def rule(
             and returns the new one.
         counted: Whether to keep `h.count`: the stage's calls since `reset`, this one included.
         flags: Hashable settings, found on `h`, on which the maths may branch.
+        masks: Selectors. Each gives a flag on `h` that says whether it includes this leaf.
+        accepts: Called with each leaf's shape, to raise an error for one that the rule cannot take.
+        elementwise: A promise that entries meet only through `h`'s reductions. It lets the
+            stage run on some of a leaf's rows, or on one device's part of it.
+        costly: Branch round the maths while a gate is closed, rather than discard its result.
+        catch_up: The decay by which every slot fades when the gradient is zero, if nothing else
+            happens then. Lazy rows catch up on it, and so equal the dense run.
+        evaluate: `(param, memory, h) -> array`: the weight for `eval_params`. Its `h` holds the
+            tallies.
         phase: `"gradient"`, `"rule"` or `"step"`.
         key: A seed or PRNG key for `h.normal()`.
         where: The leaves to touch.
@@ -70,12 +82,23 @@ def rule(
     scalars: dict[str, Any] = {tally: float(first) for tally, first in (tallies or {}).items()}
     if counted or key is not None:
         scalars[COUNT] = 0
-    _check_names(name, slots or {}, scalars, [*hypers, *scalars, *(flags or {})])
+    _check_names(name, slots or {}, scalars, [*hypers, *scalars, *(flags or {}), *(masks or {})])
     return stage(
         name,
         Phase[phase.upper()],
         hypers,
-        kernel=Kernel(step, moves, tuple((slots or {}).items()), tuple((flags or {}).items())),
+        kernel=Kernel(
+            step,
+            moves,
+            tuple((slots or {}).items()),
+            tuple((flags or {}).items()),
+            catch_up,
+            costly,
+        ),
+        masks=tuple((flag, optax_mask(mask)) for flag, mask in (masks or {}).items()),
+        traits=Trait.NONE if elementwise else Trait.WHOLE_LEAF,
+        accepts=accepts,
+        evaluate=evaluate,
         prepare=prepare,
         tallies=tuple(scalars.items()),
         seed=None if key is None else Seed.of(key),
@@ -84,7 +107,7 @@ def rule(
 
 
 def _check_names(name: str, slots: Mapping[str, Slot], tallies: Any, on_h: list[str]) -> None:
-    if name in (CLOCK, REMAINDER):
+    if name in RESERVED:
         raise ValueError(f"name cannot be {name!r}, which the state already uses.")
     for key, slot in slots.items():
         if not isinstance(slot, Slot):
@@ -93,13 +116,6 @@ def _check_names(name: str, slots: Mapping[str, Slot], tallies: Any, on_h: list[
         clashes = key in slots and key in tallies
         if clashes or on_h.count(key) > 1 or (key in on_h and hasattr(Context, key)):
             raise ValueError(f"{name} cannot use the name {key!r}, which is already taken.")
-
-
-def switch(name: str, value: Any) -> bool:
-    """A yes-or-no argument. A number here is most often a positional argument out of place."""
-    if not isinstance(value, bool | np.bool_ | int) or value not in (0, 1):
-        raise TypeError(f"{name} must be True or False, not {value!r}.")
-    return bool(value)
 
 
 def stage(

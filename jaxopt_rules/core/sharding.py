@@ -41,26 +41,42 @@ def full_like(weight: Any, fill: Any, dtype: Any) -> jax.Array:
     return filled
 
 
+def full_beside(weight: Any, shape: tuple[int, ...], fill: Any, dtype: Any) -> jax.Array:
+    """An array of `fill`, split like `weight` if it is shaped like it but for axes of length 1."""
+    if shape == weight.shape:
+        return full_like(weight, fill, dtype)
+    lengths = list(zip(shape, weight.shape, strict=False))
+    is_summary = len(shape) == weight.ndim and all(own in (1, whole) for own, whole in lengths)
+    if is_summary and isinstance(weight, jax.Array):
+        axes = [axis for axis, (own, whole) in enumerate(lengths) if own != whole]
+        return full_like(weight.sum(axes, keepdims=True), fill, dtype)
+    return replicate_beside([weight], jnp.full(shape, fill, dtype))
+
+
 def replicate_beside(weights: list[Any], tree: Any) -> Any:
     """Put `tree` on the weights' mesh, where `update` will return it, so that one trace serves."""
     for weight in weights:
-        sharding = (
-            None if isinstance(weight, jax.core.Tracer) else getattr(weight, "sharding", None)
-        )
-        if isinstance(weight, jax.Array) and isinstance(sharding, NamedSharding):
-            replicated = NamedSharding(sharding.mesh, PartitionSpec())
-            return jax.jit(lambda same: same, out_shardings=replicated)(tree)
+        is_placed = isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer)
+        if is_placed and isinstance(weight.sharding, NamedSharding):
+            replicated = NamedSharding(weight.sharding.mesh, PartitionSpec())
+            return jax.jit(_unchanged, out_shardings=replicated)(tree)
     return tree
+
+
+def _unchanged(tree: Any) -> Any:
+    return tree
+
+
+def explicit_mesh(tree: Any) -> AbstractMesh | None:
+    return next((mesh for mesh in map(mesh_of, jax.tree.leaves(tree)) if mesh.explicit_axes), None)
 
 
 def on_auto_axes(function: Callable[..., Any], results_like: Any, *arguments: Any) -> Any:
     """Call `function` with Explicit mesh axes left to the compiler, which refuses no operation."""
-    arrays = [leaf for leaf in jax.tree.leaves(results_like) if isinstance(leaf, jax.Array)]
-    mesh = next((mesh for mesh in map(mesh_of, arrays) if mesh.explicit_axes), None)
+    mesh = explicit_mesh(arguments)
     if mesh is None:
         return function(*arguments)
     specs = jax.tree.map(lambda array: jax.typeof(array).sharding.spec, results_like)
+    automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(
-            *arguments
-        )
+        return automatic(*arguments)

@@ -1,8 +1,8 @@
 """What a stage and a chain are made of. Both are pytrees whose leaves are their arguments."""
 
 import enum
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 import jax
@@ -12,8 +12,9 @@ from jaxopt_rules.core.selection import Selector
 Maths = Callable[[jax.Array, Any, Mapping[str, jax.Array], Any], Any]
 
 
-def _static(**default: Any) -> Any:
-    return field(metadata={"static": True}, **default)
+COUNT = "count"
+# As a slot's `fill`: start as a copy of the weight.
+WEIGHTS = "weights"
 
 
 class Phase(enum.IntEnum):
@@ -28,6 +29,8 @@ class Trait(enum.Flag):
     ACROSS_DEVICES = enum.auto()
     FREEZES = enum.auto()
     MEASURES_NORM = enum.auto()
+    ALL_ROWS = enum.auto()
+    WHOLE_LEAF = enum.auto()
     NEEDS_RULE = enum.auto()
     NEEDS_RATE = enum.auto()
     NEEDS_SAMPLES = enum.auto()
@@ -40,7 +43,7 @@ class Slot:
     Args:
         kind: `"moment"` for a fading sum of gradients, `"square"` for a fading measure of their
             size, `"total"` for a sum of squares that never fades, `"exact"` for anything else.
-        fill: The first value, or the name of the hyper-parameter that holds it.
+        fill: The first value, the name of the hyper-parameter that holds it, or `"weights"`.
         shape: A function from the leaf's shape to the slot's, or to `None` for no slot on that
             leaf. By default a slot is shaped like its leaf.
     """
@@ -62,25 +65,29 @@ class Kernel:
     remember: tuple[Maths, ...] = ()
     slots: tuple[tuple[str, Slot], ...] = ()
     flags: tuple[tuple[str, Any], ...] = ()
+    catch_up: str | None = None
+    costly: bool = False
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Stage:
     """`run`, where given, is called with the stage's `Turn` in place of the usual routine."""
 
     arguments: tuple[Any, ...]
     seed: Any
-    name: str = _static()
-    phase: Phase | None = _static()
-    argument_names: tuple[str, ...] = _static(default=())
-    kernel: Kernel = _static(default=Kernel())
-    prepare: Callable[[Any], Mapping[str, Any]] | None = _static(default=None)
-    tallies: tuple[tuple[str, Any], ...] = _static(default=())
-    run: Callable[[Any], None] | None = _static(default=None)
-    traits: Trait = _static(default=Trait.NONE)
-    where: Selector | None = _static(default=None)
-    foreign: Any = _static(default=None)
+    name: str
+    phase: Phase | None
+    argument_names: tuple[str, ...] = ()
+    kernel: Kernel = Kernel()
+    prepare: Callable[[Any], Mapping[str, Any]] | None = None
+    tallies: tuple[tuple[str, Any], ...] = ()
+    run: Callable[[Any], None] | None = None
+    traits: Trait = Trait.NONE
+    where: Selector | None = None
+    masks: tuple[tuple[str, Selector | None], ...] = ()
+    evaluate: Callable[[jax.Array, Any, Any], jax.Array] | None = None
+    accepts: Callable[[tuple[int, ...]], None] | None = None
+    foreign: Any = None
 
     def named_arguments(self) -> dict[str, Any]:
         return dict(zip(self.argument_names, self.arguments, strict=True))
@@ -95,23 +102,34 @@ class Options:
 
     samples: int | None = None
     sharded_over: tuple[str, ...] | None = None
+    state_dtype: str | None = None
+    pack: bool | None = None
+    lazy: Selector | None = None
+    # Presets alone set the rest: gradients are sums, a zero rate changes nothing, and step stages
+    # reach the absent rows of a lazy leaf.
     summed: bool | None = None
     rests_at_zero_rate: bool | None = None
+    dense_steps: bool | None = None
 
     def updated(self, inner: "Options") -> "Options":
         given = {option.name: getattr(inner, option.name) for option in fields(self)}
         return replace(self, **{name: value for name, value in given.items() if value is not None})
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Chain:
     members: tuple["Node", ...]
-    where: Selector | None = _static(default=None)
-    options: Options = _static(default=Options())
+    where: Selector | None = None
+    options: Options = Options()
+
+
+def _split_fields(cls: Any, *children: str) -> tuple[Sequence[str], Sequence[str]]:
+    return children, [field.name for field in fields(cls) if field.name not in children]
 
 
 Node = Stage | Chain
+jax.tree_util.register_dataclass(Stage, *_split_fields(Stage, "arguments", "seed"))
+jax.tree_util.register_dataclass(Chain, *_split_fields(Chain, "members"))
 
 
 def nodes(node: Node) -> Iterator[Node]:

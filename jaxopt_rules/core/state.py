@@ -1,4 +1,4 @@
-"""The layout of the state: `{stage: {slot: tree like the weights}}`, the clock and remainders."""
+"""Builds the state: `{stage: {slot: tree like the weights}}`, the clock and the remainders."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,182 +7,155 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_rules.core import sharding
+from jaxopt_rules.core import packing, sharding
+from jaxopt_rules.core.layout import Layout
 from jaxopt_rules.core.numerics import is_float, wide
-from jaxopt_rules.core.plan import Placement, Plan, Unit
+from jaxopt_rules.core.plan import Placement, Plan
 from jaxopt_rules.core.remainder import is_narrow
-from jaxopt_rules.core.stage import Node, Slot, Stage
-from jaxopt_rules.core.trees import Flat, Path, quoted
+from jaxopt_rules.core.stage import WEIGHTS, Node
+from jaxopt_rules.core.trees import Flat, Path, blaming
 from jaxopt_rules.hyper import clock as clocks
 
 State = dict[str, Any]
 
 CLOCK = "clock"
 REMAINDER = "remainder"
+LATEST_STAMP = "latest_stamp"
+RESERVED = (CLOCK, REMAINDER, packing.STACKS)
 
 
-def has_memory(stage: Stage) -> bool:
+def layout_of(placement: Placement) -> Layout:
+    return Layout.of(placement.stage.kernel, placement.options)
+
+
+def has_memory(placement: Placement) -> bool:
+    stage = placement.stage
     return bool(stage.kernel.slots or stage.tallies or stage.foreign)
 
 
-def slot_shapes(slot: Slot, units: list[Unit]) -> dict[Path, tuple[int, ...]]:
-    shapes = {unit.path: slot.shape(unit.shape) if slot.shape else unit.shape for unit in units}
-    return {path: tuple(shape) for path, shape in shapes.items() if shape is not None}
+def tallies_of(placement: Placement) -> dict[str, Any]:
+    """The first value of each scalar that a stage keeps. Those that are not floats are uint32."""
+    stamp = {LATEST_STAMP: (0, 0)} if layout_of(placement).catch_up else {}
+    return dict(placement.stage.tallies) | stamp
 
 
-def narrow_units(plan: Plan) -> list[Unit]:
-    return [unit for unit in plan.units if plan.has_rule and is_narrow(unit.dtype)]
+def first_values(placement: Placement, dtype: Any) -> dict[str, Any]:
+    """What each of a stage's arrays is first filled with: a scalar, or `WEIGHTS`."""
+    arguments = placement.stage.named_arguments()
+
+    def resolved(fill: Any) -> Any:
+        if fill == WEIGHTS or not isinstance(fill, str):
+            return fill
+        return arguments[fill].read(clocks.start(dtype)).at(jnp.ones((), dtype), dtype)
+
+    fills = {name: resolved(slot.fill) for name, slot in placement.stage.kernel.slots}
+    return layout_of(placement).first_values(fills)
 
 
-def first_tallies(stage: Stage, dtype: Any) -> dict[str, jax.Array]:
-    return {
-        name: jnp.array(first, dtype if isinstance(first, float) else jnp.uint32)
-        for name, first in stage.tallies
+def slot_types(plan: Plan) -> packing.Slots:
+    """The shape and dtype of every array that is kept for a leaf."""
+    narrow = [unit for unit in plan.units if plan.has_rule and is_narrow(unit.dtype)]
+    slots: packing.Slots = {(REMAINDER,): {u.path: (u.shape, wide(u.dtype)) for u in narrow}}
+    for placement in plan.placements:
+        layout = layout_of(placement)
+        slots |= {(placement.name, name): {} for name in layout.names}
+        for unit in placement.units if layout.names or placement.stage.accepts else ():
+            with blaming(placement.name, unit.path):
+                if placement.stage.accepts:
+                    placement.stage.accepts(unit.shape)
+                arrays = layout.arrays(unit.shape, wide(unit.dtype), unit.is_lazy)
+            for name, array in arrays.items():
+                slots[placement.name, name][unit.path] = array
+    return slots
+
+
+def init(node: Node, params: Any) -> State:
+    weights = Flat(jax.tree.map(_as_array, params))
+    plan, arrays = Plan(node, weights), weights.arrays
+    plan.check_selections()
+    dtype = np.result_type(np.float32, *{wide(a.dtype) for a in arrays.values() if is_float(a)})
+    kept = [placement for placement in plan.placements if has_memory(placement)]
+
+    fills: dict[Path, Any] = {(REMAINDER,): 0.0}
+    for placement in kept:
+        fills |= {(placement.name, name): v for name, v in first_values(placement, dtype).items()}
+    slots = {
+        slot: {path: _filled(arrays[path], fills[slot], *kind) for path, kind in types.items()}
+        for slot, types in slot_types(plan).items()
     }
+    # `optax.tree_map_params` learns the layout from a leafless tree, which cannot show whether
+    # there will be remainders or stacks. A leaf in their place lines up with any answer.
+    unknown = None if arrays else jnp.zeros(())
+    state: State = {REMAINDER: unknown}
+    has_remainders = bool(slots[REMAINDER,])
+    if is_packed(plan.placements):
+        state[packing.STACKS] = packing.pack(plan, slots) or unknown
+    if has_remainders:
+        state[REMAINDER] = weights.holding(slots[REMAINDER,])
 
-
-def first_value(slot: Slot, stage: Stage, clock: clocks.Clock) -> Any:
-    if not isinstance(slot.fill, str):
-        return slot.fill
-    dtype = clocks.precision(clock)
-    return stage.named_arguments()[slot.fill].read(clock).at(jnp.ones((), dtype), dtype)
+    scalars = {CLOCK: clocks.start(dtype)} | {p.name: _first_tallies(p, dtype) for p in kept}
+    state |= sharding.replicate_beside(list(arrays.values()), scalars)
+    for placement in kept:
+        name, stage = placement.name, placement.stage
+        state[name] |= {
+            key: weights.holding(slots[name, key]) for key in layout_of(placement).names
+        }
+        if stage.foreign:
+            own = {unit.path: _widened(arrays[unit.path]) for unit in placement.units}
+            state[name] = stage.foreign.init(weights.holding(own))
+    return state
 
 
 def _as_array(leaf: Any) -> Any:
     return leaf if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) else jnp.asarray(leaf)
 
 
-def init(node: Node, params: Any) -> State:
-    weights = Flat(jax.tree.map(_as_array, params))
-    plan = Plan(node, weights)
-    plan.check_selections()
-    arrays = weights.arrays
-    dtype = np.result_type(np.float32, *{wide(a.dtype) for a in arrays.values() if is_float(a)})
-    clock = clocks.start(dtype)
-
-    def beside_weights(tree: Any) -> Any:
-        return sharding.replicate_beside(list(arrays.values()), tree)
-
-    def filled(slot: Slot, units: list[Unit], fill: Any) -> Any:
-        def one(weight: Any, shape: tuple[int, ...]) -> jax.Array:
-            if shape == weight.shape:
-                return sharding.full_like(weight, fill, wide(weight.dtype))
-            return beside_weights(jnp.full(shape, fill, wide(weight.dtype)))
-
-        shapes = slot_shapes(slot, units)
-        return weights.holding({path: one(arrays[path], shape) for path, shape in shapes.items()})
-
-    def memory_of(placement: Placement) -> Any:
-        stage, units = placement.stage, placement.units
-        if stage.foreign:
-            return stage.foreign.init(
-                weights.holding({unit.path: _widened(arrays[unit.path]) for unit in units})
-            )
-        slots = {
-            name: filled(slot, units, first_value(slot, stage, clock))
-            for name, slot in stage.kernel.slots
-        }
-        return {**slots, **beside_weights(first_tallies(stage, dtype))}
-
-    state = {p.name: memory_of(p) for p in plan.placements if has_memory(p.stage)}
-    narrow = narrow_units(plan)
-    # `optax.tree_map_params` learns the layout from a leafless tree, which cannot show whether
-    # there will be remainders. A leaf here lines up with either answer.
-    absent = None if arrays else jnp.zeros(())
-    remainders = filled(Slot(), narrow, 0.0) if narrow else absent
-    return {CLOCK: beside_weights(clock), REMAINDER: remainders, **state}
+def _first_tallies(placement: Placement, dtype: Any) -> dict[str, jax.Array]:
+    return {
+        name: jnp.array(first, dtype if isinstance(first, float) else jnp.uint32)
+        for name, first in tallies_of(placement).items()
+    }
 
 
-def _widened(weight: Any) -> Any:
+def _filled(weight: Any, fill: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return (
+        _widened(weight)
+        if isinstance(fill, str)
+        else sharding.full_beside(weight, shape, fill, dtype)
+    )
+
+
+def _widened(weight: Any) -> jax.Array:
     if isinstance(weight, jax.ShapeDtypeStruct):
-        return weight.update(dtype=wide(weight.dtype))
+        return jnp.zeros_like(weight, wide(weight.dtype))
     # A copy, since a buffer that is both weight and state could not be donated.
     return jnp.array(weight, wide(weight.dtype))
 
 
-def check_keys(what: str, found: Any, expected: Any) -> None:
+def is_packed(placements: list[Placement]) -> bool:
+    return any(placement.options.pack for placement in placements)
+
+
+def clock_of(state: Any) -> clocks.Clock:
+    if not isinstance(state, Mapping) or CLOCK not in state:
+        _check_keys("The state", state, [CLOCK, REMAINDER])
+    return state[CLOCK]
+
+
+def check_stages(state: Any, placements: list[Placement]) -> None:
+    kept = [placement for placement in placements if has_memory(placement)]
+    stacks = [packing.STACKS] if is_packed(placements) else []
+    _check_keys("The state", state, [CLOCK, REMAINDER, *stacks, *(p.name for p in kept)])
+    for placement in kept:
+        if not placement.stage.foreign:
+            names = [*layout_of(placement).names, *tallies_of(placement)]
+            _check_keys(f"The state of {placement.name}", state[placement.name], names)
+
+
+def _check_keys(what: str, found: Any, expected: list[str]) -> None:
     if not isinstance(found, Mapping) or set(found) != set(expected):
         has = sorted(found) if isinstance(found, Mapping) else f"a {type(found).__name__}"
         raise ValueError(
             f"{what} should hold {sorted(expected)}, but holds {has}. "
             "It must come from this chain's init."
         )
-
-
-def clock_of(state: Any) -> clocks.Clock:
-    if not isinstance(state, Mapping) or CLOCK not in state:
-        check_keys("The state", state, [CLOCK, REMAINDER])
-    return state[CLOCK]
-
-
-def check_stages(state: Any, placements: list[Placement]) -> None:
-    kept = [placement for placement in placements if has_memory(placement.stage)]
-    check_keys("The state", state, [CLOCK, REMAINDER, *(placement.name for placement in kept)])
-    for placement in kept:
-        stage = placement.stage
-        if not stage.foreign:
-            names = dict(stage.kernel.slots) | dict(stage.tallies)
-            check_keys(f"The state of {placement.name}", state[placement.name], names)
-
-
-class Store:
-    """One slot during a step: its arrays by path, checked against the weights."""
-
-    def __init__(self, name: str, tree: Any, shapes: Mapping[Path, Any], unknown: Any) -> None:
-        self._flat = Flat(tree)
-        self.arrays = self._flat.arrays
-        for path in [*shapes, *(p for p in self.arrays if p not in shapes and not unknown(p))]:
-            found = self.arrays[path].shape if path in self.arrays else None
-            if found != shapes.get(path):
-                raise ValueError(
-                    f"The state's {name} should hold {_worded(shapes.get(path))} at "
-                    f"{quoted(path)}, but holds {_worded(found)}. It was made for other weights."
-                )
-
-    def tree(self) -> Any:
-        return self._flat.replace(self.arrays)
-
-
-def _worded(shape: tuple[int, ...] | None) -> str:
-    return "nothing" if shape is None else f"shape {shape}"
-
-
-class Memory:
-    """The state during a step. It is handed back in exactly the structure that it came in."""
-
-    def __init__(self, state: State, plan: Plan, has_weights: bool) -> None:
-        check_stages(state, plan.placements)
-        self.clock = state[CLOCK]
-
-        def unknown(path: Path) -> bool:
-            # With neither a weight nor a gradient, nothing is known of a leaf.
-            return not has_weights and plan.weights.is_none_at(path)
-
-        self.stages: dict[str, Any] = {}
-        for placement in plan.placements:
-            name, stage = placement.name, placement.stage
-            if has_memory(stage):
-                self.stages[name] = state[name] if stage.foreign else dict(state[name])
-            for key, slot in stage.kernel.slots:
-                shapes = slot_shapes(slot, placement.units)
-                self.stages[name][key] = Store(f"{name}/{key}", state[name][key], shapes, unknown)
-
-        self._remainders = state[REMAINDER]
-        if not plan.shapes:
-            return
-        if has_weights:
-            shapes = slot_shapes(Slot(), narrow_units(plan))
-            self._remainders = Store(REMAINDER, state[REMAINDER], shapes, unknown)
-        elif self._remainders is not None:
-            raise ValueError(
-                "16-bit weights lose small steps unless the update can see them: "
-                "call update(grads, state, params)."
-            )
-
-    @property
-    def remainders(self) -> dict[Path, jax.Array]:
-        return self._remainders.arrays if isinstance(self._remainders, Store) else {}
-
-    def state(self, clock: clocks.Clock) -> State:
-        state = {CLOCK: clock, REMAINDER: self._remainders, **self.stages}
-        return jax.tree.map(lambda node: node.tree() if isinstance(node, Store) else node, state)

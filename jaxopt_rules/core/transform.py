@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ParamSpec
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from jaxopt_rules.core import engine, minibatch
@@ -16,9 +17,19 @@ from jaxopt_rules.hyper.text import call_text
 
 P = ParamSpec("P")
 
+_COMPACT_STATE = 'chain(..., state_dtype="bfloat16")'
+_SECOND_RULE = "chain(muon(..., where=matrices), adamw(...)): muon takes matrices only"
 _OUR_WAY = {
-    "mu_dtype": 'chain(..., state_dtype="bfloat16")',
-    "accumulator_dtype": 'chain(..., state_dtype="bfloat16")',
+    **dict.fromkeys(
+        ["mu_dtype", "accumulator_dtype", "dtype_momentum", "state_dtype"], _COMPACT_STATE
+    ),
+    **{
+        f"adam_{name}": _SECOND_RULE
+        for name in ["b1", "b2", "eps_root", "weight_decay", "learning_rate"]
+    },
+    "muon_weight_dimension_numbers": "input_axes= and output_axes=, with where=",
+    "adaptive": "from_optax(optax.contrib.muon(...))",
+    "preconditioning": "from_optax(optax.contrib.muon(...))",
     "step_size": "factor=",
 }
 
@@ -57,7 +68,7 @@ class _Update:
             node, grads, state, params, words, is_count, minibatch.epoch_flag(epoch_end)
         )
         if self._has_optax_stages:
-            return engine.step(inputs, extra)
+            return engine.step(jax.tree.map(jnp.asarray, inputs), extra)
         return engine.compiled_step(inputs)
 
     @functools.cached_property

@@ -1,11 +1,14 @@
 """Pytrees as mappings from paths, so that a dict, a `FrozenDict` and an NNX state all line up."""
 
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 from jax.tree_util import GetAttrKey, keystr
+
+from jaxopt_rules.core.rows import Rows
 
 Path = tuple[str, ...]
 
@@ -20,8 +23,19 @@ def quoted(path: Path) -> str:
     return repr(label(path)) if path else "the root"
 
 
+@contextmanager
+def blaming(stage: str, path: Path) -> Iterator[None]:
+    """Name the stage and the weight in an error from a rule, which knows neither."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        if type(error) in (ValueError, TypeError):
+            error.args = (f"{stage} at {quoted(path)}: {error}",)
+        raise
+
+
 def is_leaf(node: Any) -> bool:
-    return node is None
+    return node is None or isinstance(node, Rows)
 
 
 class Flat:
@@ -54,7 +68,7 @@ class Flat:
 
     def replace(self, values: Mapping[Path, Any]) -> Any:
         """The same tree with `values` in place of the leaves at their paths."""
-        return self.treedef.unflatten(values.get(path, leaf) for path, leaf in self.leaves.items())
+        return jax.tree.unflatten(self.treedef, [values.get(*item) for item in self.leaves.items()])
 
     def holding(self, values: Mapping[Path, Any]) -> Any:
         """A tree like this one that holds `values`, and `None` elsewhere.
@@ -89,6 +103,12 @@ def align(weights: Flat, others: Flat, what: str) -> dict[Path, Any]:
             if not others.is_none_at(path):
                 raise ValueError(
                     f"The weight at {quoted(path)} lacks {what}; None stands for none."
+                )
+        elif isinstance(other, Rows):
+            if not other.fits(weight.shape):
+                raise ValueError(
+                    f"The weight at {quoted(path)} has shape {weight.shape}, "
+                    f"but {what} with rows of shape {other.row_shape}."
                 )
         elif other.shape != weight.shape:
             raise ValueError(

@@ -14,8 +14,8 @@ WORD = 2**32
 def of(count: Any) -> Any:
     """Split whole numbers into words along a new last axis; negative ones in two's complement."""
     if not isinstance(count, jax.Array):
-        whole = np.asarray(count).astype(np.int64)
-        return np.stack([whole, whole >> 32], axis=-1).astype(np.uint32)
+        exact = np.asarray(count).astype(np.int64)
+        return np.stack([exact, exact >> 32], axis=-1).astype(np.uint32)
     if jnp.issubdtype(count.dtype, jnp.floating):
         whole = jnp.round(count.astype(jnp.promote_types(count.dtype, jnp.float32)))
         high = jnp.floor(whole / float(WORD))
@@ -30,6 +30,10 @@ def add(first: jax.Array, second: jax.Array) -> jax.Array:
     total = first + second
     carry = total[..., :1] < first[..., :1]
     return total + (carry & np.array([False, True]))
+
+
+def subtract(first: jax.Array, second: jax.Array) -> jax.Array:
+    return ~add(~first, second)
 
 
 def sum_across(words: jax.Array, axes: tuple[str, ...]) -> jax.Array:

@@ -77,3 +77,10 @@ def whole_number(name: str, value: Any, allowed: Range) -> int:
     if isinstance(number(name, value, allowed), Traced):
         raise TypeError(f"{name} must be known when the chain is built, so it cannot be traced.")
     return int(value)
+
+
+def switch(name: str, value: Any) -> bool:
+    """A yes-or-no argument. A number here is most often a positional argument out of place."""
+    if not isinstance(value, bool | np.bool_ | int) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_rules.core.numerics import safe_divide, safe_sqrt
-from jaxopt_rules.core.rule import rule, switch
+from jaxopt_rules.core.rule import rule
+from jaxopt_rules.core.selection import matrices
 from jaxopt_rules.core.stage import Maths, Slot
 from jaxopt_rules.core.transform import Transform, prints_as_call
 from jaxopt_rules.hyper.argument import checked, decay
+from jaxopt_rules.hyper.ranges import switch
 from jaxopt_rules.presets.cntk_pipeline import IGNORE, Learner
 from jaxopt_rules.presets.cntk_schedules import (
     learning_parameter_schedule,
@@ -58,7 +60,7 @@ _RMSPROP_EPS = float(np.float32(1e-6))
 def sgd(lr: Any, **options: Any) -> Transform:
     """Plain gradient descent."""
     learner = Learner(lr, **options)
-    return learner.around(sgd_rules.sgd(learner.rate))
+    return learner.around(sgd_rules.sgd(learner.rate), lazy=True)
 
 
 @prints_as_call
@@ -76,7 +78,8 @@ def nesterov(lr: Any, momentum: Any, unit_gain: bool = True, **options: Any) -> 
 def _with_momentum(learner: Learner, momentum: Any, unit_gain: bool, nesterov: bool) -> Transform:
     fading = learner.decay("momentum", momentum)
     return learner.around(
-        sgd_rules.momentum_sgd(learner.rate, fading, nesterov, unit_gain, rate_in_buffer=True)
+        sgd_rules.momentum_sgd(learner.rate, fading, nesterov, unit_gain, rate_in_buffer=True),
+        lazy=True,
     )
 
 
@@ -87,7 +90,8 @@ def adagrad(lr: Any, need_ave_multiplier: bool = True, **options: Any) -> Transf
     return learner.around(
         adagrad_rules.adagrad(
             learner.rate, 0.0, _ADAGRAD_EPS, average_multiplier=need_ave_multiplier
-        )
+        ),
+        lazy=True,
     )
 
 
@@ -97,7 +101,9 @@ def adadelta(
 ) -> Transform:
     """AdaDelta."""
     learner = Learner(lr, **options)
-    return learner.around(adadelta_rules.adadelta(learner.rate, rho, checked("epsilon", epsilon)))
+    return learner.around(
+        adadelta_rules.adadelta(learner.rate, rho, checked("epsilon", epsilon)), lazy=matrices
+    )
 
 
 @prints_as_call
@@ -169,6 +175,7 @@ def adam(
             slots={"mean": Slot("moment"), "size": Slot("square")},
             prepare=_correct_bias,
             counted=True,
+            elementwise=True,
             flags={"adamax": bool(adamax), "unit_gain": switch("unit_gain", unit_gain)},
             learning_rate=learner.rate,
             momentum=decay(learner.decay("momentum", momentum)),

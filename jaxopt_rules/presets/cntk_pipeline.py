@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxopt_rules.core.chain import compose
+from jaxopt_rules.core.selection import selector
 from jaxopt_rules.core.stage import Options
 from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.hyper.argument import checked, is_zero
@@ -33,6 +34,7 @@ class Learner:
     minibatch_size: int | None = None
     epoch_size: int | None = None
     key: Any = 0
+    lazy_update: bool = True
     where: Any = None
 
     @property
@@ -69,8 +71,8 @@ class Learner:
         value = checked(name, getattr(self, name), **limits)
         return value if self._mean_mode else scaled_rate(value, per=1)
 
-    def around(self, rule: Transform) -> Transform:
-        """Mean, clip, L2, the rule, noise, L1."""
+    def around(self, rule: Transform, lazy: Any = None) -> Transform:
+        """Mean, clip, L2, the rule, noise, L1. `lazy` selects where the rule can go by rows."""
         before, after = [], []
         if self._mean_mode:
             before.append(scale(scaled_rate(1, per=1, power=-1)))
@@ -91,5 +93,12 @@ class Learner:
             )
         if not is_zero(self.l1_regularization_weight):
             after.append(l1(self._per_sample("l1_regularization_weight")))
-        options = Options(summed=True, rests_at_zero_rate=True)
+        # L2 gives every row a gradient, and CNTK's noise and L1 reach every row.
+        by_rows = self.lazy_update and is_zero(self.l2_regularization_weight)
+        options = Options(
+            lazy=selector(lazy if by_rows else None),
+            summed=True,
+            rests_at_zero_rate=True,
+            dense_steps=True,
+        )
         return compose(*before, rule, *after, where=self.where, options=options)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxopt_rules.core.chain import chain
 from jaxopt_rules.core.transform import Transform, prints_as_call
 from jaxopt_rules.hyper.argument import checked, is_zero
-from jaxopt_rules.hyper.ranges import THRESHOLD
+from jaxopt_rules.hyper.ranges import THRESHOLD, switch
 from jaxopt_rules.rules.sgd import sgd
 from jaxopt_rules.stages.clipping import clip, scale
 from jaxopt_rules.stages.regularisation import l2
@@ -50,4 +50,4 @@ def operator(
         stages.append(clip(checked("clip_gradient", clip_gradient, THRESHOLD)))
     if not is_zero(wd):
         stages.append(l2(checked("wd", wd)))
-    return chain(*stages, rule, where=where)
+    return chain(*stages, rule, where=where, lazy=switch("lazy_update", lazy_update) or None)

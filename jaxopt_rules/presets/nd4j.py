@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_rules.core.numerics import is_float
+from jaxopt_rules.core.packing import STACKS
 from jaxopt_rules.core.selection import takes
 from jaxopt_rules.core.transform import Transform, prints_as_call
 from jaxopt_rules.hyper.argument import checked
@@ -46,16 +48,20 @@ def set_state_view(state: Any, view: Any, order: str = "c") -> dict[str, Any]:
             f"but has shape {view.shape}."
         )
     parts = jnp.split(view.ravel(), np.cumsum(sizes)[:-1])
-    velocity = treedef.unflatten(
-        -part.reshape(buffer.shape, order=_order(order)).astype(buffer.dtype)
-        for part, buffer in zip(parts, buffers, strict=True)
+    velocity = jax.tree.unflatten(
+        treedef,
+        [
+            -part.reshape(buffer.shape, order=_order(order)).astype(buffer.dtype)
+            for part, buffer in zip(parts, buffers, strict=True)
+        ],
     )
     return {**state, "sgd": {"velocity": velocity}}
 
 
 def _velocity(state: Any) -> Any:
-    if "velocity" not in state.get("sgd", {}):
-        raise ValueError(f"state must come from Nesterovs, but holds {sorted(state)}.")
+    buffers = jax.tree.leaves(state.get("sgd", {}).get("velocity"))
+    if not buffers or STACKS in state or not all(map(is_float, buffers)):
+        raise ValueError("state must come from Nesterovs, with neither pack nor state_dtype.")
     return state["sgd"]["velocity"]
 
 

@@ -4,14 +4,12 @@ from typing import Any
 
 import jax
 
-from jaxopt_rules.core.chain import chain
 from jaxopt_rules.core.numerics import safe_divide, safe_sqrt
 from jaxopt_rules.core.rule import rule
-from jaxopt_rules.core.selection import optax_mask
 from jaxopt_rules.core.stage import Slot
 from jaxopt_rules.core.transform import Transform, prints_as_call
-from jaxopt_rules.hyper.argument import checked, decay, is_zero
-from jaxopt_rules.stages.regularisation import l2
+from jaxopt_rules.hyper.argument import decay
+from jaxopt_rules.stages.regularisation import with_l2
 
 
 @prints_as_call
@@ -43,12 +41,13 @@ def adadelta(
         _step,
         [_remember_square, _remember_move],
         slots={"square": Slot("square"), "move": Slot("square")},
+        elementwise=True,
+        catch_up="rho",
         learning_rate=1.0 if learning_rate is None else learning_rate,
         rho=decay(rho),
         eps=eps,
     )
-    penalty = l2(checked("weight_decay", weight_decay), where=optax_mask(weight_decay_mask))
-    return chain(*([] if is_zero(weight_decay) else [penalty]), core, where=where)
+    return with_l2(core, weight_decay, weight_decay_mask, where)
 
 
 def _remember_square(grad: jax.Array, param: Any, memory: Any, h: Any) -> dict[str, jax.Array]:

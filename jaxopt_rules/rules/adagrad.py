@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_rules.core.numerics import safe_divide, safe_sqrt
-from jaxopt_rules.core.rule import rule, switch
+from jaxopt_rules.core.rule import rule
 from jaxopt_rules.core.stage import Slot
 from jaxopt_rules.core.transform import Transform, prints_as_call
 from jaxopt_rules.hyper.argument import decay
+from jaxopt_rules.hyper.ranges import switch
 from jaxopt_rules.hyper.scaling import scaled_rate, time_constant
 from jaxopt_rules.rules.sgd import pushed
 
@@ -47,6 +48,7 @@ def adagrad(
         _remember,
         slots={"total": Slot("total", fill="initial_accumulator_value")},
         flags={"average_multiplier": switch("average_multiplier", average_multiplier)},
+        elementwise=True,
         where=where,
         learning_rate=learning_rate,
         initial_accumulator_value=initial_accumulator_value,
@@ -100,6 +102,7 @@ def fsadagrad(
         prepare=_count_samples,
         tallies={"smoothed_samples": 0.0},
         flags={"unit_gain": switch("unit_gain", unit_gain)},
+        elementwise=True,
         where=where,
         learning_rate=learning_rate,
         momentum=decay(momentum),

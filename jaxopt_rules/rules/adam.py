@@ -1,18 +1,19 @@
 """Adam and its relatives."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxopt_rules.core.chain import chain
 from jaxopt_rules.core.numerics import safe_divide, safe_sqrt
-from jaxopt_rules.core.rule import rule, switch
-from jaxopt_rules.core.selection import optax_mask
-from jaxopt_rules.core.stage import Slot
+from jaxopt_rules.core.rule import rule
+from jaxopt_rules.core.stage import Maths, Slot
 from jaxopt_rules.core.transform import Transform, prints_as_call
-from jaxopt_rules.hyper.argument import checked, decay, is_zero
-from jaxopt_rules.stages import regularisation
+from jaxopt_rules.hyper.argument import decay, is_zero
+from jaxopt_rules.hyper.decay import Decay
+from jaxopt_rules.hyper.ranges import switch
+from jaxopt_rules.stages.regularisation import with_weight_decay
 
 
 @prints_as_call
@@ -39,20 +40,36 @@ def adam(
     >>> round(tx.update(5.0, tx.init(0.0))[0].item(), 6)
     -0.1
     """
+    flags = {"nesterov": switch("nesterov", nesterov)}
+    hypers = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
+    return adam_like("adam", _step, flags=flags, where=where, **hypers)
+
+
+def adam_like(
+    name: str,
+    step: Maths,
+    *more_remember: Maths,
+    b1: Any,
+    b2: Any,
+    eps_root: Any,
+    slots: Mapping[str, Slot] | None = None,
+    flags: Mapping[str, Any] | None = None,
+    **rest: Any,
+) -> Transform:
+    """A rule that keeps Adam's two moments, and whatever else it is given."""
     return rule(
-        "adam",
-        _step,
-        _remember,
-        slots={"mean": Slot("moment"), "square": Slot("square")},
+        name,
+        step,
+        [_remember, *more_remember],
+        slots={"mean": Slot("moment"), "square": Slot("square"), **(slots or {})},
         prepare=_prepare,
         tallies={"mean_weight": 0.0, "square_weight": 0.0},
-        flags={"nesterov": switch("nesterov", nesterov), "has_eps_root": not is_zero(eps_root)},
-        where=where,
-        learning_rate=learning_rate,
+        flags={"has_eps_root": not is_zero(eps_root), **(flags or {})},
+        elementwise=True,
         b1=decay(b1),
         b2=decay(b2),
-        eps=eps,
         eps_root=eps_root,
+        **rest,
     )
 
 
@@ -63,11 +80,17 @@ def _prepare(h: Any) -> dict[str, jax.Array]:
     return {
         "mean_weight": mean_weight,
         "square_weight": square_weight,
+        "correction": root / mean_weight,
         "size": -h.learning_rate * root / mean_weight,
-        "look_ahead": mean_weight / h.b1.blend(mean_weight, 1),
+        "look_ahead": look_ahead(mean_weight, h.b1),
         "eps": h.eps * root,
         "eps_root": h.eps_root * square_weight,
     }
+
+
+def look_ahead(mean_weight: jax.Array, b1: Decay) -> jax.Array:
+    """Nesterov's mean is one step ahead, and so takes the next step's bias correction."""
+    return mean_weight / b1.blend(mean_weight, 1)
 
 
 def _remember(grad: jax.Array, param: Any, memory: Any, h: Any) -> dict[str, jax.Array]:
@@ -77,10 +100,14 @@ def _remember(grad: jax.Array, param: Any, memory: Any, h: Any) -> dict[str, jax
     }
 
 
+def normalised_step(mean: jax.Array, square: jax.Array, h: Any) -> jax.Array:
+    square = square + h.eps_root if h.has_eps_root else square
+    return h.size * safe_divide(mean, safe_sqrt(square) + h.eps)
+
+
 def _step(grad: jax.Array, param: Any, memory: Any, h: Any) -> jax.Array:
     mean = h.b1.blend(h.look_ahead * memory["mean"], grad) if h.nesterov else memory["mean"]
-    square = memory["square"] + h.eps_root if h.has_eps_root else memory["square"]
-    return h.size * safe_divide(mean, safe_sqrt(square) + h.eps)
+    return normalised_step(mean, memory["square"], h)
 
 
 @prints_as_call
@@ -103,11 +130,8 @@ def adamw(
 
     >>> tx = jr.adamw(1e-3, weight_decay=0.1, mask=jr.matrices)
     """
-    return chain(
-        adam(learning_rate, b1, b2, eps, eps_root, nesterov=nesterov),
-        regularisation.weight_decay(checked("weight_decay", weight_decay), where=optax_mask(mask)),
-        where=where,
-    )
+    core = adam(learning_rate, b1, b2, eps, eps_root, nesterov=nesterov)
+    return with_weight_decay(core, weight_decay, mask, where)
 
 
 @prints_as_call
@@ -133,6 +157,7 @@ def adamax(
         slots={"mean": Slot("moment"), "peak": Slot("square")},
         prepare=_prepare_adamax,
         tallies={"mean_weight": 0.0},
+        elementwise=True,
         where=where,
         learning_rate=learning_rate,
         b1=decay(b1),

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_rules.core.numerics import safe_divide, safe_sqrt
-from jaxopt_rules.core.rule import rule, switch
+from jaxopt_rules.core.rule import rule
 from jaxopt_rules.core.stage import Slot
 from jaxopt_rules.core.transform import Transform, prints_as_call
 from jaxopt_rules.hyper import argument
 from jaxopt_rules.hyper.argument import Argument, Bounded
-from jaxopt_rules.hyper.ranges import POSITIVE, Range
+from jaxopt_rules.hyper.ranges import POSITIVE, Range, switch
 from jaxopt_rules.rules.adagrad import multiplied_step
 from jaxopt_rules.rules.sgd import check_momentum, heading, momentum_flags, pushed
 
@@ -52,7 +52,8 @@ def rmsprop(
     if switch("centered", centered):
         # Its square is taken from a number that may be all but equal, so it needs every digit.
         slots = {"square": Slot("total", fill="initial_scale"), "mean": Slot()}
-    remember, hypers = [_remember_moments], {}
+    remember = [_remember_moments]
+    hypers: dict[str, Any] = {}
     if momentum is not None:
         slots["velocity"], hypers["momentum"] = Slot("moment"), argument.decay(momentum)
         remember.append(_remember_velocity)
@@ -69,6 +70,7 @@ def rmsprop(
             "corrects": corrects,
             **momentum_flags(nesterov, unit_gain),
         },
+        elementwise=True,
         where=where,
         learning_rate=learning_rate,
         decay=argument.decay(decay),
@@ -141,6 +143,7 @@ def rprop_rmsprop(
         slots={"square": Slot("square"), "size": Slot(fill=_FIRST_SIZE), "sign": Slot()},
         counted=True,
         flags={"average_multiplier": switch("average_multiplier", average_multiplier)},
+        elementwise=True,
         where=where,
         learning_rate=learning_rate,
         gamma=argument.decay(gamma),

@@ -4,10 +4,11 @@ from typing import Any
 
 import jax
 
-from jaxopt_rules.core.rule import rule, switch
+from jaxopt_rules.core.rule import rule
 from jaxopt_rules.core.stage import Slot
 from jaxopt_rules.core.transform import Transform, prints_as_call
 from jaxopt_rules.hyper.argument import decay
+from jaxopt_rules.hyper.ranges import switch
 from jaxopt_rules.hyper.scaling import ScaledDecay, ScaledRate
 
 
@@ -36,7 +37,7 @@ def sgd(
     """
     check_momentum(learning_rate, momentum, nesterov, unit_gain)
     if momentum is None:
-        return rule("sgd", _descend, where=where, learning_rate=learning_rate)
+        return rule("sgd", _descend, elementwise=True, where=where, learning_rate=learning_rate)
     return momentum_sgd(learning_rate, momentum, nesterov, unit_gain, rate_in_buffer, where)
 
 
@@ -57,6 +58,7 @@ def momentum_sgd(
         _remember,
         slots={buffer: Slot("moment")},
         flags={"buffer": buffer, **momentum_flags(nesterov, unit_gain)},
+        elementwise=True,
         where=where,
         learning_rate=learning_rate,
         momentum=decay(momentum),

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxopt_rules.core.flow import groups
+from jaxopt_rules.core.leaf import groups
 from jaxopt_rules.core.numerics import product
 from jaxopt_rules.core.rule import rule, stage
 from jaxopt_rules.core.stage import Phase, Trait
@@ -19,7 +19,7 @@ from jaxopt_rules.hyper.ranges import THRESHOLD
 def clip(max_delta: Any, *, where: Any = None) -> Transform:
     """Clamp each entry of the gradient to `[-max_delta, max_delta]`."""
     limit = Bounded(max_delta, THRESHOLD)
-    return rule("clip", _clamp, phase="gradient", where=where, max_delta=limit)
+    return rule("clip", _clamp, elementwise=True, phase="gradient", where=where, max_delta=limit)
 
 
 def _clamp(grad: jax.Array, param: Any, memory: Any, h: Any) -> jax.Array:
@@ -30,7 +30,14 @@ def _clamp(grad: jax.Array, param: Any, memory: Any, h: Any) -> jax.Array:
 def clip_by_leaf_norm(max_norm: Any, *, where: Any = None) -> Transform:
     """Shrink each leaf whose Euclidean norm exceeds `max_norm` to that norm."""
     limit = Bounded(max_norm, THRESHOLD)
-    return rule("clip_by_leaf_norm", _shrink_leaf, phase="gradient", where=where, max_norm=limit)
+    return rule(
+        "clip_by_leaf_norm",
+        _shrink_leaf,
+        elementwise=True,
+        phase="gradient",
+        where=where,
+        max_norm=limit,
+    )
 
 
 def _shrink_leaf(grad: jax.Array, param: Any, memory: Any, h: Any) -> jax.Array:

@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_rules.core.flow import Leaf, groups
 from jaxopt_rules.core.kernel import Pending
+from jaxopt_rules.core.leaf import Leaf, groups
 from jaxopt_rules.core.rule import stage
 from jaxopt_rules.core.sharding import Axes, axis_names, varying_axes
 from jaxopt_rules.core.stage import Kernel, Phase, Trait
@@ -25,7 +25,12 @@ def mean_across(axis_name: Any) -> Transform:
     """
     kernel = Kernel(flags=(("axes", axis_names("axis_name", axis_name)),))
     return stage(
-        "mean_across", Phase.GRADIENT, {}, kernel=kernel, run=_mean, traits=Trait.ACROSS_DEVICES
+        "mean_across",
+        Phase.GRADIENT,
+        {},
+        kernel=kernel,
+        run=_mean,
+        traits=Trait.ACROSS_DEVICES | Trait.ALL_ROWS,
     )
 
 
@@ -58,5 +63,6 @@ def _check_unreduced(leaves: list[Leaf], axes: Axes) -> None:
             raise ValueError(
                 f"The gradient at {quoted(leaf.unit.path)} is already reduced over {axis!r}: under "
                 "shard_map, the gradient of a replicated weight arrives summed. Differentiate "
-                f"with respect to jax.lax.pcast(params, {axis!r}, to='varying'), or drop mean_across."
+                f"with respect to jax.lax.pcast(params, {axis!r}, to='varying'), or drop "
+                "mean_across."
             )

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_rules.core.flow import groups
+from jaxopt_rules.core.leaf import groups
 from jaxopt_rules.core.numerics import either
 from jaxopt_rules.core.rule import stage
 from jaxopt_rules.core.stage import Kernel, Phase, Slot, Trait
@@ -66,7 +66,7 @@ def accumulate(steps: Any = None, *, samples: Any = None) -> Transform:
         kernel=Kernel(_gathered, (_gather,), (("gradient", Slot()),)),
         tallies=(("batches", 0), ("samples", (0, 0))),
         run=_accumulate,
-        traits=_GATE if samples is None else _GATE | Trait.NEEDS_SAMPLES,
+        traits=_GATE | Trait.ALL_ROWS | (Trait.NONE if samples is None else Trait.NEEDS_SAMPLES),
     )
 
 
@@ -83,7 +83,7 @@ def _gathered(grad: jax.Array, param: Any, memory: Any, h: Any) -> jax.Array:
 
 def _accumulate(turn: Turn) -> None:
     flow, before = turn.flow, turn.tallies
-    if len(turn.memory["gradient"].arrays) != len(turn.all_leaves):
+    if flow.memory.unknown:
         raise ValueError("To accumulate None gradients, call update(grads, state, params).")
     added = jnp.asarray(counter.of(1)) if flow.samples is None else flow.samples
     now = {"batches": before["batches"] + 1, "samples": counter.add(before["samples"], added)}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxopt_rules.core.flow import groups
+from jaxopt_rules.core.leaf import groups
 from jaxopt_rules.core.numerics import product
 from jaxopt_rules.core.rule import stage
 from jaxopt_rules.core.stage import Phase, Trait

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-from jaxopt_rules.core.draws import Seed
 from jaxopt_rules.core.rule import rule
 from jaxopt_rules.core.transform import Transform, prints_as_call
 
@@ -21,15 +20,19 @@ def gradient_noise(stddev: Any, key: Any, *, where: Any = None) -> Transform:
 
     >>> tx = jr.gradient_noise(lambda step: 0.1 / (1 + step) ** 0.275, key=0)
     """
-    seed = Seed.of(key)
-    return rule("gradient_noise", _add, phase="gradient", key=seed, where=where, stddev=stddev)
+    return _noise("gradient_noise", "gradient", stddev, key, where)
 
 
 @prints_as_call
 def parameter_noise(stddev: Any, key: Any, *, where: Any = None) -> Transform:
     """Add noise of deviation `stddev` to the weights. It ignores the rate and enters no buffer."""
-    seed = Seed.of(key)
-    return rule("parameter_noise", _add, phase="step", key=seed, where=where, stddev=stddev)
+    return _noise("parameter_noise", "step", stddev, key, where)
+
+
+def _noise(name: str, phase: str, stddev: Any, key: Any, where: Any) -> Transform:
+    if key is None:
+        raise TypeError("key must be an integer or one PRNG key, not None.")
+    return rule(name, _add, elementwise=True, phase=phase, key=key, where=where, stddev=stddev)
 
 
 def _add(value: jax.Array, param: Any, memory: Any, h: Any) -> jax.Array:

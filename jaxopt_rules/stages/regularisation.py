@@ -5,15 +5,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxopt_rules.core.chain import chain
 from jaxopt_rules.core.rule import rule, stage
+from jaxopt_rules.core.selection import optax_mask
 from jaxopt_rules.core.stage import Kernel, Maths, Phase, Trait
 from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.hyper.argument import checked, is_zero
 
 
 @prints_as_call
 def l2(strength: Any, *, where: Any = None) -> Transform:
     """Add `strength * weight` to the gradient: the penalty `strength / 2 * sum(weight**2)`."""
-    return rule("l2", _add_weight, phase="gradient", where=where, strength=strength)
+    return rule(
+        "l2", _add_weight, elementwise=True, phase="gradient", where=where, strength=strength
+    )
 
 
 def _add_weight(grad: jax.Array, param: jax.Array, memory: Any, h: Any) -> jax.Array:
@@ -28,6 +33,20 @@ def weight_decay(strength: Any, *, learning_rate: Any = None, where: Any = None)
     Loshchilov and Hutter 2019, arXiv 1711.05101.
     """
     return _penalty("weight_decay", _decay, strength, learning_rate, where)
+
+
+def with_weight_decay(
+    core: Transform, strength: Any, mask: Any, where: Any, **rate: Any
+) -> Transform:
+    """A branch of `core` and the decay, if any, that its `weight_decay=` asks for."""
+    decay = weight_decay(checked("weight_decay", strength), where=optax_mask(mask), **rate)
+    return chain(core, *([] if is_zero(strength) else [decay]), where=where)
+
+
+def with_l2(core: Transform, strength: Any, mask: Any, where: Any) -> Transform:
+    """The same for the rules in which optax's `weight_decay=` is a penalty on the gradient."""
+    penalty = l2(checked("weight_decay", strength), where=optax_mask(mask))
+    return chain(*([] if is_zero(strength) else [penalty]), core, where=where)
 
 
 def _decay(step: jax.Array, param: jax.Array, memory: Any, h: Any) -> jax.Array:

@@ -1,0 +1,158 @@
+"""Muon."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxopt_rules.core.numerics import safe_divide
+from jaxopt_rules.core.rule import rule
+from jaxopt_rules.core.stage import Slot
+from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.hyper.argument import checked, decay
+from jaxopt_rules.hyper.ranges import COUNT, DECAY, switch, whole_number
+from jaxopt_rules.rules.adam import look_ahead
+from jaxopt_rules.rules.folding import Fold
+from jaxopt_rules.stages.regularisation import with_weight_decay
+
+Polynomial = tuple[float, float, float]
+
+# Rounding in the Gram matrix grows by the square of the iterations' gain. Up to this gain, three
+# of the default iterations, the result is as near the exact one as float32 gradients allow.
+_LARGEST_GRAM_GAIN = 50
+# Below this ratio of sides the Gram form saves no work.
+_WIDE = 1.5
+
+
+@prints_as_call
+def muon(
+    learning_rate: Any,
+    ns_coeffs: Any = (3.4445, -4.775, 2.0315),
+    ns_steps: int = 5,
+    beta: Any = 0.95,
+    eps: Any = 1e-8,
+    weight_decay: Any = 0.0,
+    weight_decay_mask: Any = None,
+    *,
+    nesterov: bool = True,
+    consistent_rms: Any = None,
+    input_axes: Any = None,
+    output_axes: Any = None,
+    where: Any = None,
+) -> Transform:
+    """Muon: momentum whose singular values are all pushed near 1. It takes matrices only.
+
+        m <- beta * m + (1 - beta) * g            x = m / (norm(m) + eps), with Nesterov's m
+        ns_steps times:  x <- a * x + (b * A + c * A @ A) @ x,  where A = x @ x.T
+        step = -rate * x * sqrt(max(1, columns / rows))
+
+    `ns_coeffs` is `(a, b, c)`, or one such row for each iteration. With `consistent_rms` the last
+    factor is `consistent_rms * sqrt(max(rows, columns))` (Liu et al. 2025, arXiv 2502.16982).
+    `input_axes` and `output_axes` fold a larger kernel into a matrix, and make a batch of its other
+    axes. Jordan et al. 2024, "Muon: an optimizer for hidden layers in neural networks".
+
+    >>> convolutions = jr.muon(0.02, input_axes=(0, 1, 2), output_axes=3, where="conv*/kernel")
+    >>> stacked_layers = jr.muon(0.02, input_axes=-2, output_axes=-1, where="blocks/*/kernel")
+    >>> tx = jr.chain(convolutions, stacked_layers, jr.adamw(1e-3))
+    """
+    fold = Fold.of(input_axes, output_axes)
+    hypers: dict[str, Any] = {} if consistent_rms is None else {"consistent_rms": consistent_rms}
+    core = rule(
+        "muon",
+        _step,
+        _remember,
+        slots={"mean": Slot("moment")},
+        prepare=_prepare,
+        tallies={"mean_weight": 0.0},
+        flags={
+            "fold": fold,
+            "polynomials": _polynomials(ns_coeffs, whole_number("ns_steps", ns_steps, COUNT)),
+            "nesterov": switch("nesterov", nesterov),
+            "by_rms": bool(hypers),
+        },
+        accepts=fold,
+        costly=True,
+        learning_rate=learning_rate,
+        momentum=decay(checked("beta", beta, DECAY)),
+        eps=eps,
+        **hypers,
+    )
+    return with_weight_decay(core, weight_decay, weight_decay_mask, where)
+
+
+def _polynomials(ns_coeffs: Any, steps: int) -> tuple[Polynomial, ...]:
+    if np.shape(ns_coeffs) not in [(3,), (steps, 3)] or not np.isfinite(ns_coeffs).all():
+        raise ValueError(
+            f"ns_coeffs must be three numbers, or ns_steps ({steps}) rows of three, "
+            f"not {ns_coeffs!r}."
+        )
+    return tuple(map(tuple, np.broadcast_to(ns_coeffs, (steps, 3)).tolist()))
+
+
+def _prepare(h: Any) -> dict[str, jax.Array]:
+    weight = h.momentum.blend(h.mean_weight, 1)
+    ahead = look_ahead(weight, h.momentum)
+    return {"mean_weight": weight, "look_ahead": ahead, "eps": h.eps * weight}
+
+
+def _remember(grad: jax.Array, param: Any, memory: Any, h: Any) -> dict[str, jax.Array]:
+    return {"mean": h.momentum.blend(memory["mean"], grad)}
+
+
+def _step(grad: jax.Array, param: Any, memory: Any, h: Any) -> jax.Array:
+    mean = h.momentum.blend(h.look_ahead * memory["mean"], grad) if h.nesterov else memory["mean"]
+    matrices = h.fold.fold(mean)
+    batch, rows, columns = matrices.shape
+
+    def flattened(matrix: jax.Array) -> jax.Array:
+        return orthogonalised(safe_divide(matrix, h.norm(matrix) + h.eps), h.polynomials)
+
+    matrices = flattened(matrices[0])[None] if batch == 1 else jax.vmap(flattened)(matrices)
+    if h.by_rms:
+        size = h.consistent_rms * math.sqrt(max(rows, columns))
+    else:
+        size = math.sqrt(max(1, columns / max(rows, 1)))
+    return (-h.learning_rate * size) * h.fold.unfold(matrices, grad.shape)
+
+
+def orthogonalised(matrix: jax.Array, polynomials: Sequence[Polynomial]) -> jax.Array:
+    """The Newton-Schulz iteration, on a matrix whose norm is at most 1."""
+    one_at_a_time = partial(_iterate, [[polynomial] for polynomial in polynomials])
+    if max(matrix.shape) <= _WIDE * min(matrix.shape):
+        return one_at_a_time(matrix)
+    # Accelerators multiply at reduced precision, which only the textbook form tolerates.
+    return lax.platform_dependent(
+        matrix, cpu=partial(_iterate, _runs(polynomials)), default=one_at_a_time
+    )
+
+
+def _runs(polynomials: Sequence[Polynomial]) -> list[list[Polynomial]]:
+    runs: list[list[Polynomial]] = [[]]
+    for polynomial in polynomials:
+        if (
+            runs[-1]
+            and abs(math.prod(a for a, _, _ in [*runs[-1], polynomial])) > _LARGEST_GRAM_GAIN
+        ):
+            runs.append([])
+        runs[-1].append(polynomial)
+    return runs
+
+
+def _iterate(runs: list[list[Polynomial]], matrix: jax.Array) -> jax.Array:
+    """Within a run, iterate on the small Gram matrix, and apply the product of the factors once."""
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    identity = jnp.eye(min(matrix.shape), dtype=matrix.dtype)
+    for run in runs:
+        gram, product = matrix.T @ matrix if is_tall else matrix @ matrix.T, None
+        for a, b, c in run:
+            factor = a * identity + b * gram + c * (gram @ gram)
+            product = factor if product is None else factor @ product
+            gram = factor @ gram @ factor
+        assert product is not None
+        matrix = matrix @ product.T if is_tall else product @ matrix
+    return matrix
