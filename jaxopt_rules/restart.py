@@ -19,7 +19,7 @@ from jaxopt_rules.hyper import clock as clocks
 def reset(tx: Transform, state: Any, params: Any = None) -> states.State:
     """The state with every buffer and bias correction as new, and an empty accumulation window.
 
-    The clock, the position of the noise, averaged weights and the remainders of 16-bit weights are
+    The clock, the position of the noise, averaged weights and the masters of 16-bit weights are
     kept. `params` is needed only for an optax stage whose `init` reads the weights' values.
 
     >>> tx = jr.sgd(1.0, momentum=0.9)

@@ -13,7 +13,8 @@ from jaxopt_rules.core import draws, norms
 from jaxopt_rules.core.layout import Layout
 from jaxopt_rules.core.numerics import safe_sqrt
 from jaxopt_rules.core.rows import Present
-from jaxopt_rules.core.sharding import Axes, may_be_split
+from jaxopt_rules.core.sharding import Axes
+from jaxopt_rules.hyper.fence import afresh
 
 
 class Scalars:
@@ -83,14 +84,9 @@ class Context(Scalars):
         return draws.normal(stream, draws.positions(self._like.shape, self._rows), self._site.dtype)
 
     def afresh(self, *operands: jax.Array) -> tuple[jax.Array, ...]:
-        """The same values, which XLA takes for new ones.
+        """The same values. What is computed from them is recomputed, not shared with the rest.
 
-        XLA:CPU stores any array that both a sum and something else read. Compute what is to be
-        summed from these, with no constants, and it is fused into the sum instead.
+        Sharing an array, above all with a sum, makes XLA:CPU store it at full size.
         """
-        if not operands[0].size or may_be_split(operands[0]):
-            return operands
         self._copies += 1
-        corner = lax.stop_gradient(operands[0][(0,) * operands[0].ndim])
-        one = jnp.where(jnp.isnan(corner * self._copies), corner, 1)
-        return tuple(operand * one for operand in operands)
+        return afresh(*operands, copy=self._copies)

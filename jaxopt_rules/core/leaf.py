@@ -8,21 +8,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_rules.core import packing, remainder, rows
+from jaxopt_rules.core import master, packing, rows
 from jaxopt_rules.core.kernel import NO_WEIGHTS, Pending
 from jaxopt_rules.core.memory import Memory
 from jaxopt_rules.core.numerics import both, cast, choose, wide
 from jaxopt_rules.core.plan import Unit
 from jaxopt_rules.core.rows import Present, Rows
 from jaxopt_rules.core.trees import Path, quoted
+from jaxopt_rules.hyper.fence import computed_once
 
 
 @dataclass(eq=False)
 class Leaf:
     """`value` is the gradient until the rule has run, then the step; `None` if there is none.
 
-    `held` is the weight as the host holds it, and `weight` what the stages see of it: wide, with
-    its remainder, and just the `rows` if there are any. `is_open` is a gate on this leaf alone.
+    `held` is the weight as the host holds it, and `weight` what the stages see of it: wide and
+    exact, and just the `rows` if there are any. `is_open` is a gate on this leaf alone.
     """
 
     unit: Unit
@@ -49,9 +50,9 @@ class Leaf:
         if self.held is NO_WEIGHTS:
             return
         self.weight = self._present(self.held)
-        if self.unit.path in memory.remainders:
-            lacking = self._present(memory.remainders[self.unit.path])
-            self.weight = remainder.exact_weight(self.weight, lacking)
+        if self.unit.path in memory.masters:
+            exact = self._present(memory.masters[self.unit.path])
+            self.weight = master.exact_weight(self.weight, exact)
         self.weight = cast(self.weight, wide(self.unit.dtype))
 
     def densified(self, memory: Memory) -> "Leaf":
@@ -64,18 +65,16 @@ class Leaf:
 
     def results(self, is_open: Any, memory: Memory, dtype: Any) -> dict[Path, Any]:
         """The value, gated and rounded to `dtype`, for each weight that this leaf stands for."""
-        is_open, path, remainders = both(is_open, self.is_open), self.unit.path, memory.remainders
-        if path in remainders:
-            result, lacking = remainder.round_update(
-                self._present(self.held), self._present(remainders[path]), self.settle(), is_open
+        is_open, path, masters = both(is_open, self.is_open), self.unit.path, memory.masters
+        if path in masters:
+            result, exact = master.take_step(
+                self._present(self.held), self._present(masters[path]), self.settle(), is_open
             )
-            remainders[path] = (
-                lacking if self.rows is None else self.rows.put(remainders[path], lacking)
-            )
+            masters[path] = exact if self.rows is None else self.rows.put(masters[path], exact)
         else:
             result = cast(choose(is_open, self.settle(), -0.0), dtype)
         if self.members is not None:
-            return dict(zip(self.members, jnp.unstack(result), strict=True))
+            return dict(zip(self.members, jnp.unstack(computed_once(result)), strict=True))
         return {path: result if self.rows is None else Rows(self.rows.indices, result)}
 
 

@@ -26,13 +26,14 @@ class Memory:
             if states.has_memory(p)
         }
         types = states.slot_types(plan)
-        if plan.shapes and not has_weights and state[states.REMAINDER] is not None:
+        stacked = any((states.MASTER,) in stack.arrays for stack in self.stacks)
+        if plan.shapes and not has_weights and (stacked or state[states.MASTER] is not None):
             raise ValueError(
                 "16-bit weights lose small steps unless the update can see them: "
                 "call update(grads, state, params)."
             )
         if not (plan.shapes and has_weights):
-            del types[states.REMAINDER,]
+            del types[states.MASTER,]
         self._trees = {slot: Flat(_at(state, slot)) for slot in types}
         self.slots: packing.Slots = {slot: tree.arrays for slot, tree in self._trees.items()}
 
@@ -62,8 +63,8 @@ class Memory:
                 )
 
     @property
-    def remainders(self) -> dict[Path, jax.Array]:
-        return self.slots.get((states.REMAINDER,), {})
+    def masters(self) -> dict[Path, jax.Array]:
+        return self.slots.get((states.MASTER,), {})
 
     def open(self, stack: packing.Stack, whole: bool) -> None:
         """Put a stack's arrays among the slots: `whole`, or as those of its members."""

@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxopt_rules.core.numerics import product, safe_divide, safe_sqrt, saturate
 from jaxopt_rules.core.sharding import Axes, may_be_split
-from jaxopt_rules.hyper.fence import computed_once
+from jaxopt_rules.hyper.fence import afresh, computed_once
 
 # Smaller arrays are joined first: one kernel each would cost more than their arithmetic.
 _SMALL = 4096
@@ -98,8 +98,7 @@ def _sums_of_small(arrays: list[jax.Array], dtype: Any) -> jax.Array:
 
 
 def _sums_of_large(arrays: list[jax.Array], dtype: Any) -> tuple[jax.Array, jax.Array]:
-    plain = reduce(operator.add, (_sum_of_squares(array, dtype) for array in arrays))
-    second_pass = partial(_sum_of_shrunk_squares, arrays, dtype)
+    plain, second_pass = _total(arrays, dtype, False), partial(_total, arrays, dtype, True)
     if sum(array.size for array in arrays) < _WORTH_A_BRANCH or any(map(may_be_split, arrays)):
         return plain, second_pass()
 
@@ -112,19 +111,14 @@ def _sums_of_large(arrays: list[jax.Array], dtype: Any) -> tuple[jax.Array, jax.
     return plain, lax.platform_dependent(cpu=only_on_overflow, default=second_pass)
 
 
-@jax.jit(static_argnums=1)
-def _sum_of_squares(array: jax.Array, dtype: Any, scale: Any = None) -> jax.Array:
-    array = array.astype(dtype)
-    return jnp.sum(jnp.square(array if scale is None else array * scale))
+@jax.jit(static_argnums=(1, 2))
+def _sum_of_squares(array: jax.Array, dtype: Any, shrunk: bool) -> jax.Array:
+    if not shrunk and array.dtype == dtype:
+        return jnp.sum(jnp.square(array))
+    array, scale = afresh(array, np.asarray(_shrink(dtype), dtype), copy=1 + shrunk)
+    return jnp.sum(jnp.square(array.astype(dtype) * scale if shrunk else array.astype(dtype)))
 
 
-@jax.jit(static_argnums=1)
-def _sum_of_shrunk_squares(arrays: list[jax.Array], dtype: Any) -> jax.Array:
-    # XLA:CPU stores, at full size, the broadcast of a scale that two sums share. So each sum gets
-    # a scale of its own, which is divided out again.
-    offsets = [1 + index / len(arrays) for index in range(len(arrays))]
-    sums = (
-        _sum_of_squares(array, dtype, _shrink(dtype) * offset) / offset**2
-        for array, offset in zip(arrays, offsets, strict=True)
-    )
-    return reduce(operator.add, sums)
+@jax.jit(static_argnums=(1, 2))
+def _total(arrays: list[jax.Array], dtype: Any, shrunk: bool) -> jax.Array:
+    return reduce(operator.add, (_sum_of_squares(array, dtype, shrunk) for array in arrays))

@@ -53,11 +53,11 @@ def bound(value: jax.Array, limit: Any) -> jax.Array:
     return lax.clamp(-limit, value, limit)
 
 
-def saturate(value: jax.Array, signed: bool = True) -> jax.Array:
+def saturate(value: jax.Array, signed: bool = True, largest: Any = None) -> jax.Array:
     """Infinities become the largest finite numbers; NaN stays NaN."""
     # Not a clamp: XLA recomputes a one-operand result in every kernel that reads it. Each of those
     # would then read the old state, which could no longer be updated in place.
-    largest = jnp.finfo(value.dtype).max
+    largest = np.asarray(largest or jnp.finfo(value.dtype).max, value.dtype)
     floored = lax.max(value, -largest) if signed else value
     return lax.select(lax.gt(value, largest), lax.full_like(value, largest), floored)
 

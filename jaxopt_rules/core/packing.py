@@ -21,8 +21,8 @@ from jaxopt_rules.core.trees import Flat, Path
 STACKS = "stacks"
 
 _LARGEST_LEAF = 4096
-# One long concatenation compiles far more slowly than several short ones.
-_TALLEST = 32
+# Each position in a stack needs its own kernel to be read back, which is slow to compile.
+_TALLEST = 16
 
 # For each slot, such as ("adam", "mean"), its array for each leaf.
 Slots = dict[Path, dict[Path, Any]]
@@ -53,6 +53,15 @@ def pack(plan: Plan, slots: Slots) -> dict[str, Any]:
             names = dict.fromkeys(map(json.dumps, members))
             stacks[f"stack_{len(stacks)}"] = {"members": names, "arrays": arrays}
     return stacks
+
+
+def pruned(tree: Any) -> Any:
+    """`None` for each subtree with no array left: a call pays for every node, full or empty."""
+
+    def is_empty(node: Any) -> bool:
+        return not jax.tree.leaves(node)
+
+    return jax.tree.map(lambda node: None if is_empty(node) else node, tree, is_leaf=is_empty)
 
 
 @dataclass

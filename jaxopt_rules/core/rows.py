@@ -109,8 +109,9 @@ def merged(sparse: Rows, length: int, dtype: Any) -> tuple[Present, jax.Array]:
     indices, rows = sparse.flattened(length)
     if not indices.size:
         return Present(indices, indices < length), rows.astype(dtype)
-    distinct, place = jnp.unique(indices, return_inverse=True, size=indices.size, fill_value=length)
-    present = Present(distinct, distinct < length)
-    return present, present.without_padding(
-        jax.ops.segment_sum(rows.astype(dtype), place, indices.size)
-    )
+    # A third of the time of jnp.unique. Repeats stay where the sort put them, as padding.
+    ordered = jnp.sort(indices, stable=False)
+    is_real = (ordered < length) & (ordered != jnp.pad(ordered[:-1], (1, 0), constant_values=-1))
+    place = jnp.where(indices < length, jnp.searchsorted(ordered, indices), indices.size)
+    present = Present(jnp.where(is_real, ordered, length), is_real)
+    return present, jax.ops.segment_sum(rows.astype(dtype), place, indices.size)

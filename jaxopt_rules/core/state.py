@@ -1,4 +1,4 @@
-"""Builds the state: `{stage: {slot: tree like the weights}}`, the clock and the remainders."""
+"""Builds the state: `{stage: {slot: tree like the weights}}`, the clock and the masters."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxopt_rules.core import packing, sharding
 from jaxopt_rules.core.layout import Layout
+from jaxopt_rules.core.master import is_narrow
 from jaxopt_rules.core.numerics import is_float, wide
 from jaxopt_rules.core.plan import Placement, Plan
-from jaxopt_rules.core.remainder import is_narrow
 from jaxopt_rules.core.stage import WEIGHTS, Node
 from jaxopt_rules.core.trees import Flat, Path, blaming
 from jaxopt_rules.hyper import clock as clocks
@@ -19,9 +19,9 @@ from jaxopt_rules.hyper import clock as clocks
 State = dict[str, Any]
 
 CLOCK = "clock"
-REMAINDER = "remainder"
+MASTER = "master"
 LATEST_STAMP = "latest_stamp"
-RESERVED = (CLOCK, REMAINDER, packing.STACKS)
+RESERVED = (CLOCK, MASTER, packing.STACKS)
 
 
 def layout_of(placement: Placement) -> Layout:
@@ -55,7 +55,7 @@ def first_values(placement: Placement, dtype: Any) -> dict[str, Any]:
 def slot_types(plan: Plan) -> packing.Slots:
     """The shape and dtype of every array that is kept for a leaf."""
     narrow = [unit for unit in plan.units if plan.has_rule and is_narrow(unit.dtype)]
-    slots: packing.Slots = {(REMAINDER,): {u.path: (u.shape, wide(u.dtype)) for u in narrow}}
+    slots: packing.Slots = {(MASTER,): {u.path: (u.shape, wide(u.dtype)) for u in narrow}}
     for placement in plan.placements:
         layout = layout_of(placement)
         slots |= {(placement.name, name): {} for name in layout.names}
@@ -76,7 +76,7 @@ def init(node: Node, params: Any) -> State:
     dtype = np.result_type(np.float32, *{wide(a.dtype) for a in arrays.values() if is_float(a)})
     kept = [placement for placement in plan.placements if has_memory(placement)]
 
-    fills: dict[Path, Any] = {(REMAINDER,): 0.0}
+    fills: dict[Path, Any] = {(MASTER,): 0.0}
     for placement in kept:
         fills |= {(placement.name, name): v for name, v in first_values(placement, dtype).items()}
     slots = {
@@ -84,22 +84,24 @@ def init(node: Node, params: Any) -> State:
         for slot, types in slot_types(plan).items()
     }
     # `optax.tree_map_params` learns the layout from a leafless tree, which cannot show whether
-    # there will be remainders or stacks. A leaf in their place lines up with any answer.
+    # there will be masters or stacks. A leaf in their place lines up with any answer.
     unknown = None if arrays else jnp.zeros(())
-    state: State = {REMAINDER: unknown}
-    has_remainders = bool(slots[REMAINDER,])
+    state: State = {MASTER: unknown}
     if is_packed(plan.placements):
         state[packing.STACKS] = packing.pack(plan, slots) or unknown
-    if has_remainders:
-        state[REMAINDER] = weights.holding(slots[REMAINDER,])
+
+    def tree_of(slot: Path) -> Any:
+        tree = weights.holding(slots[slot])
+        return packing.pruned(tree) if arrays and packing.STACKS in state else tree
+
+    if slots[MASTER,]:
+        state[MASTER] = tree_of((MASTER,))
 
     scalars = {CLOCK: clocks.start(dtype)} | {p.name: _first_tallies(p, dtype) for p in kept}
     state |= sharding.replicate_beside(list(arrays.values()), scalars)
     for placement in kept:
         name, stage = placement.name, placement.stage
-        state[name] |= {
-            key: weights.holding(slots[name, key]) for key in layout_of(placement).names
-        }
+        state[name] |= {key: tree_of((name, key)) for key in layout_of(placement).names}
         if stage.foreign:
             own = {unit.path: _widened(arrays[unit.path]) for unit in placement.units}
             state[name] = stage.foreign.init(weights.holding(own))
@@ -138,14 +140,14 @@ def is_packed(placements: list[Placement]) -> bool:
 
 def clock_of(state: Any) -> clocks.Clock:
     if not isinstance(state, Mapping) or CLOCK not in state:
-        _check_keys("The state", state, [CLOCK, REMAINDER])
+        _check_keys("The state", state, [CLOCK, MASTER])
     return state[CLOCK]
 
 
 def check_stages(state: Any, placements: list[Placement]) -> None:
     kept = [placement for placement in placements if has_memory(placement)]
     stacks = [packing.STACKS] if is_packed(placements) else []
-    _check_keys("The state", state, [CLOCK, REMAINDER, *stacks, *(p.name for p in kept)])
+    _check_keys("The state", state, [CLOCK, MASTER, *stacks, *(p.name for p in kept)])
     for placement in kept:
         if not placement.stage.foreign:
             names = [*layout_of(placement).names, *tallies_of(placement)]

@@ -62,5 +62,5 @@ def _remember_move(grad: jax.Array, param: Any, memory: Any, h: Any) -> dict[str
 def _step(grad: jax.Array, param: Any, memory: Any, h: Any) -> jax.Array:
     # x, solved from the new z. Carrying it over from remember would cost a full-size temporary.
     moves = safe_sqrt(memory["move"] + h.rho.value * h.eps)
-    grads = safe_sqrt(h.rho.blend_square(memory["square"] + h.eps, grad))
+    grads = safe_sqrt(h.rho.blend(memory["square"] + h.eps, grad * grad))
     return -h.learning_rate * moves * safe_divide(grad, grads)

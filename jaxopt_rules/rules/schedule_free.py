@@ -93,18 +93,18 @@ def _remember_square(grad: jax.Array, param: Any, memory: Any, h: Any) -> dict[s
     return {"square": h.b2.blend_square(memory["square"], grad)}
 
 
-def _move_of_z(grad: jax.Array, param: Any, memory: Any, h: Any) -> jax.Array:
-    direction = h.root * safe_divide(grad, safe_sqrt(memory["square"]) + h.eps * h.root)
+def _move_of_z(grad: jax.Array, square: jax.Array, param: Any, h: Any) -> jax.Array:
+    direction = h.root * safe_divide(grad, safe_sqrt(square) + h.eps * h.root)
     return -h.learning_rate * (direction + h.weight_decay * param if h.decays else direction)
 
 
 def _remember_lead(grad: jax.Array, param: Any, memory: Any, h: Any) -> dict[str, jax.Array]:
-    return {"lead": h.kept_before * memory["lead"] + _move_of_z(grad, param, memory, h)}
+    return {"lead": h.kept_before * memory["lead"] + _move_of_z(grad, memory["square"], param, h)}
 
 
 def _step(grad: jax.Array, param: Any, memory: Any, h: Any) -> jax.Array:
-    pull = (h.share * h.b1.value) * memory["lead"]
-    return pull + h.b1.rest * _move_of_z(grad, param, memory, h)
+    (square,) = h.afresh(memory["square"])
+    return (h.share * h.b1.value) * memory["lead"] + h.b1.rest * _move_of_z(grad, square, param, h)
 
 
 def _average(param: jax.Array, memory: Any, h: Any) -> jax.Array:
