@@ -1,0 +1,1 @@
+"""Times jaxopt_rules beside optax and torch: `python -m benchmarks --help`."""

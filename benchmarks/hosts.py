@@ -1,0 +1,59 @@
+"""The everyday recipe through each interface that users call."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import jaxopt_rules as jr
+from benchmarks import measure
+from benchmarks.measure import Runner, looped
+from benchmarks.recipes import everyday
+
+
+def train_state(library, params, grads):
+    from flax.training.train_state import TrainState
+
+    state = TrainState.create(apply_fn=None, params=params, tx=everyday(library))
+    return measure.compiled(lambda state, grads: state.apply_gradients(grads=grads), state, grads)
+
+
+def nnx_optimizer(library, params, grads):
+    from flax import nnx
+
+    def module(tree):
+        return nnx.List([nnx.Param(jnp.copy(leaf)) for leaf in jax.tree.leaves(tree)])
+
+    model, grads = module(params), nnx.state(module(grads))
+    optimizer = nnx.Optimizer(model, everyday(library), wrt=nnx.Param)
+    graph, state = nnx.split((model, optimizer))
+
+    def step(state, grads):
+        model, optimizer = nnx.merge(graph, state)
+        optimizer.update(model, grads)
+        return nnx.state((model, optimizer))
+
+    return measure.compiled(step, state, grads)
+
+
+def pmap(library, params, grads):
+    tx = jr.chain(jr.mean_across("data"), everyday(jr)) if library is jr else everyday(optax)
+    update = measure.update_step(library, tx)
+
+    def step(carry, grads):
+        return update(carry, grads if library is jr else jax.lax.pmean(grads, "data"))
+
+    replicated = partial(
+        jax.pmap(lambda _, tree: tree, in_axes=(0, None)), jnp.zeros(jax.local_device_count())
+    )
+    mapped = jax.pmap(step, "data", donate_argnums=0)
+    return Runner(looped(mapped, replicated((params, tx.init(params))), replicated(grads)))
+
+
+def unjitted(library, params, grads):
+    tx = everyday(library)
+    return Runner(looped(measure.update_step(library, tx), (params, tx.init(params)), grads))
+
+
+HOSTS = {"TrainState": train_state, "NNX": nnx_optimizer, "pmap": pmap, "un-jitted": unjitted}

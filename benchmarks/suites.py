@@ -1,0 +1,99 @@
+"""Every cell of the benchmark, as `(suite, work, tree, function that measures it)`."""
+
+from functools import cache, partial
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxopt_rules as jr
+from benchmarks import measure, peers, recipes, trees
+from benchmarks.hosts import HOSTS
+from benchmarks.training import whole_step
+
+LIBRARIES = {"ours": jr, "optax": optax}
+
+
+@cache
+def _data(tree, dtype="float32"):
+    return [trees.filled(trees.TREES[tree](), seed, dtype) for seed in (0, 1)]
+
+
+def _recipe(recipe, tree):
+    params, grads = _data(tree, recipe.dtype)
+    runners = {"ours": measure.optimizer(jr, recipe.ours, params, grads, **recipe.keywords)}
+    if recipe.optax:
+        runners["optax"] = measure.optimizer(optax, recipe.optax, params, grads)
+    if recipe.torch and peers.HAS_TORCH:
+        runners["torch"] = peers.torch_fused(params=params, grads=grads, **recipe.torch)
+    return measure.race(runners, recipe.period)
+
+
+def _both(make, *args):
+    return measure.race({name: make(library, *args) for name, library in LIBRARIES.items()})
+
+
+def _cost_of_guard():
+    names = {"ours": "guard + clip + AdamW", "baseline": "clip + AdamW"}
+    txs = {role: recipes.DENSE[name].ours for role, name in names.items()}
+    return measure.race(
+        {role: measure.optimizer(jr, tx, *_data("transformer")) for role, tx in txs.items()}
+    )
+
+
+def _lazy_adam(length):
+    random = np.random.default_rng(0)
+    sparse = jr.Rows(random.integers(length, size=4096), random.random((4096, 64), np.float32))
+    table = jnp.ones((length, 64))
+    return table, sparse, measure.optimizer(jr, jr.chain(jr.adam(1e-3), lazy=True), table, sparse)
+
+
+def _rows():
+    table, sparse, ours = _lazy_adam(1_000_000)
+    dense = jnp.zeros_like(table) + sparse
+    runners = {"ours": ours, "optax": measure.optimizer(optax, optax.adam(1e-3), table, dense)}
+    if peers.HAS_TORCH:
+        runners["torch"] = peers.torch_sparse_adam(table, sparse)
+    return measure.race(runners)
+
+
+def _longer_table():
+    return measure.race({"ours": _lazy_adam(10_000_000)[2], "baseline": _lazy_adam(1_000_000)[2]})
+
+
+def _growth(base, grown, **options):
+    def runner(shapes):
+        tx = jr.chain(recipes.everyday(jr), **options)
+        return measure.optimizer(jr, tx, trees.filled(shapes, 0), trees.filled(shapes, 1))
+
+    return measure.race({"ours": runner(grown), "baseline": runner(base)})
+
+
+def cells():
+    for suite, listed in {
+        "dense": recipes.DENSE,
+        "options": recipes.OPTIONS,
+        "presets": recipes.PRESETS,
+    }.items():
+        for work, recipe in listed.items():
+            for tree in recipe.trees:
+                yield suite, work, tree, partial(_recipe, recipe, tree)
+    yield "options", "lazy Adam, 4096 rows", "1M x 64 table", _rows
+    for work, host in HOSTS.items():
+        for tree in ("transformer", "mlp"):
+            yield "hosts", work, tree, lambda host=host, tree=tree: _both(host, *_data(tree))
+    for sequences in (1, 16):
+        work = f"whole step, {32 * sequences} tokens"
+        yield (
+            "hosts",
+            work,
+            "transformer",
+            lambda n=sequences: _both(whole_step, _data("transformer")[0], n),
+        )
+    leaves = trees.small_leaves(200), trees.small_leaves(2000)
+    widths = trees.transformer(512), trees.transformer(1704)
+    yield "growth", "the guard added", "transformer", _cost_of_guard
+    yield "growth", "10x the table, lazy Adam", "10M x 64 table", _longer_table
+    yield "growth", "10x the parameters", "transformer", partial(_growth, *widths)
+    yield "growth", "10x the leaves", "2000 leaves", partial(_growth, *leaves)
+    yield "growth", "10x the leaves, packed", "2000 leaves", partial(_growth, *leaves, pack=True)
