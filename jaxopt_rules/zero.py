@@ -9,8 +9,9 @@ from jaxopt_rules.core.state import CLOCK, State
 def shard_state(state: State, mesh: Mesh, axis: str) -> State:
     """Split the state over the mesh's `axis`, though the weights are replicated along it (ZeRO-1).
 
-    Each array is split along its first free axis that divides evenly, or else replicated.
-    Rajbhandari et al. 2020, arXiv 1910.02054.
+    Each array is split along its first free axis that divides evenly, or else replicated. On a
+    mesh with Auto axes, give the step's `jit` the weights' `out_shardings`, or the compiler may
+    split them too. Rajbhandari et al. 2020, arXiv 1910.02054.
     """
     if axis not in mesh.axis_names:
         raise ValueError(f"axis must be one of the mesh's, {mesh.axis_names}, but is {axis!r}.")

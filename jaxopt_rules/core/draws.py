@@ -89,11 +89,8 @@ def positions(shape: tuple[int, ...], rows: Present | None) -> jax.Array:
 
 
 def dither(step: Any, index: jax.Array) -> jax.Array:
-    """Bits for rounding, which needs only that each half of an entry's is uniform over the steps.
-
-    Stepping the halves by the fractions of the golden ratio and of root 2 does that with one add.
-    """
-    return index * np.uint32(0x7FEB352D) + (step + 1) * np.uint32(0x9E376A09)
+    """Cheaper bits for rounding, which needs only that each entry's are fresh on every step."""
+    return _mix(index + (step + 1) * _GOLDEN_RATIO)
 
 
 def bits(stream: Stream, index: jax.Array) -> jax.Array:

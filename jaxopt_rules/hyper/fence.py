@@ -15,7 +15,7 @@ def computed_once(value: jax.Array) -> jax.Array:
     see through. `lax.optimization_barrier` is gone before XLA:CPU fuses.
     """
     if value.dtype == bool:
-        return computed_once(value.astype("float32")) > 0
+        return computed_once(value.astype(float)) > 0
     return lax.div(value, lax.select(value != value, value, lax.full_like(value, 1)))
 
 

@@ -11,7 +11,7 @@ def _argument(value: Any) -> str:
     if inspect.isfunction(value):
         return value.__name__
     is_array = isinstance(value, np.ndarray | np.generic | jax.Array)
-    if is_array and not isinstance(value, jax.core.Tracer) and value.dtype.kind in "biuf":
+    if is_array and not isinstance(value, jax.core.Tracer) and isinstance(value.dtype, np.dtype):
         return repr(value.tolist())
     return repr(value)
 

@@ -51,12 +51,10 @@ def Momentum(
     if weight_decay is not None:
         raise ValueError("juice never applies its weight_decay. Drop it, or chain jr.l2 in front.")
     rate = checked("base_lr", base_lr)
+    factor, stair = number("gamma", gamma, NON_NEGATIVE), number("stepsize", stepsize, COUNT)
     if lr_policy != "Fixed":
-        rate = _Staircase(
-            number("base_lr", base_lr, NON_NEGATIVE),
-            number("gamma", gamma, NON_NEGATIVE),
-            number("stepsize", stepsize, COUNT) if lr_policy == "Step" else 1,
-        )
+        base = number("base_lr", base_lr, NON_NEGATIVE)
+        rate = _Staircase(base, factor, stair if lr_policy == "Step" else 1)
     blobs = dict(blob_lr or {})
     stages = [
         rate_multiplier(checked("blob_lr", factor), where=selected)

@@ -12,9 +12,9 @@ from jaxopt_rules.core.numerics import safe_divide, safe_sqrt
 from jaxopt_rules.core.rule import rule
 from jaxopt_rules.core.stage import Slot
 from jaxopt_rules.core.transform import Transform, prints_as_call
-from jaxopt_rules.hyper.argument import checked, decay
+from jaxopt_rules.hyper.argument import Bounded, checked, decay
 from jaxopt_rules.hyper.decay import Decay
-from jaxopt_rules.hyper.ranges import NATURAL, switch, whole_number
+from jaxopt_rules.hyper.ranges import ANY, NATURAL, switch, whole_number
 from jaxopt_rules.stages.regularisation import with_weight_decay
 
 Shape = tuple[int, ...]
@@ -100,7 +100,7 @@ def adafactor(
         },
         learning_rate=1.0 if learning_rate is None else learning_rate,
         decay_rate=decay_rate,
-        decay_offset=decay_offset,
+        decay_offset=Bounded(decay_offset, ANY),
         eps=eps,
         **hypers,
     )

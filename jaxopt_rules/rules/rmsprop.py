@@ -48,11 +48,10 @@ def rmsprop(
     -0.2
     """
     check_momentum(learning_rate, momentum, nesterov, unit_gain)
-    slots = {"square": Slot("square", fill="initial_scale")}
+    slots, remember = {"square": Slot("square", fill="initial_scale")}, [_remember_square]
     if switch("centered", centered):
-        # Its square is taken from a number that may be all but equal, so it needs every digit.
-        slots = {"square": Slot("total", fill="initial_scale"), "mean": Slot()}
-    remember = [_remember_moments]
+        slots = {"mean": Slot(), "variance": slots["square"]}
+        remember = [_remember_mean, _remember_variance]
     hypers: dict[str, Any] = {}
     if momentum is not None:
         slots["velocity"], hypers["momentum"] = Slot("moment"), argument.decay(momentum)
@@ -63,7 +62,7 @@ def rmsprop(
         _step,
         remember,
         slots=slots,
-        prepare=_correct_bias if corrects else None,
+        prepare=_prepare,
         tallies={"weight": 0.0} if corrects else None,
         flags={
             "eps_in_sqrt": switch("eps_in_sqrt", eps_in_sqrt),
@@ -80,22 +79,28 @@ def rmsprop(
     )
 
 
-def _correct_bias(h: Any) -> dict[str, jax.Array]:
-    weight = h.decay.blend(h.weight, 1)
-    return {"weight": weight, "unbias": 1 / weight}
+def _prepare(h: Any) -> dict[str, Any]:
+    before, weight = (h.weight, h.decay.blend(h.weight, 1)) if h.corrects else (1.0, 1.0)
+    surprise = safe_divide(h.decay.rest * weight, h.decay.value * before)
+    return {"weight": weight, "unbias": 1 / weight, "surprise": surprise}
 
 
-def _remember_moments(grad: jax.Array, param: Any, memory: Any, h: Any) -> dict[str, jax.Array]:
-    mean = {"mean": h.decay.blend(memory["mean"], grad)} if "mean" in memory else {}
-    return {"square": h.decay.blend_square(memory["square"], grad), **mean}
+def _remember_square(grad: jax.Array, param: Any, memory: Any, h: Any) -> dict[str, jax.Array]:
+    return {"square": h.decay.blend_square(memory["square"], grad)}
+
+
+def _remember_mean(grad: jax.Array, param: Any, memory: Any, h: Any) -> dict[str, jax.Array]:
+    return {"mean": h.decay.blend(memory["mean"], grad)}
+
+
+def _remember_variance(grad: jax.Array, param: Any, memory: Any, h: Any) -> dict[str, jax.Array]:
+    # Welford's recurrence. Subtracting the squared mean leaves only noise for a steady gradient.
+    gap = grad - h.unbias * memory["mean"]
+    return {"variance": h.decay.fade(memory["variance"]) + (h.surprise * gap) * gap}
 
 
 def _push(grad: jax.Array, memory: Any, h: Any) -> jax.Array:
-    unbias = h.unbias if h.corrects else 1.0
-    square = unbias * memory["square"]
-    if "mean" in memory:
-        # Rounding can take the difference below zero when the gradient is steady.
-        square = jnp.maximum(square - jnp.square(unbias * memory["mean"]), 0)
+    square = h.unbias * memory["variance" if "mean" in memory else "square"]
     root = safe_sqrt(square + h.eps) if h.eps_in_sqrt else safe_sqrt(square) + h.eps
     return h.learning_rate * safe_divide(grad, root)
 
