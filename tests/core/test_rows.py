@@ -1,0 +1,185 @@
+"""Row-sparse gradients."""
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxopt_rules as jr
+from tests.catalogue import RULES, complete
+from tests.running import assert_close, assert_same, first_update, step, train
+
+TABLE = jax.random.normal(jax.random.key(0), (10, 4))
+
+
+def lazily(*stages, **options):
+    return jr.chain(*stages, lazy=True, **options)
+
+
+def random_rows(steps, dtype="float32"):
+    random = np.random.default_rng(0)
+    return jr.Rows(
+        random.integers(-1, 11, (steps, 3)), random.normal(size=(steps, 3, 4)).astype(dtype)
+    )
+
+
+def dense(sparse):
+    return jax.vmap(lambda rows: jnp.zeros(TABLE.shape, rows.dtype) + rows)(sparse)
+
+
+@pytest.mark.parametrize("lazy", [True, None])
+def test_duplicates_are_summed_before_squaring(lazy):
+    tx, table = jr.chain(jr.adagrad(0.1, 0.0), lazy=lazy), jnp.zeros((2, 2))
+    _, state = tx.update(jr.Rows([1, 1], [[1.0, 1.0], [2.0, 2.0]]), tx.init(table))
+    assert state["adagrad"]["total"].tolist() == [[0, 0], [9, 9]]
+
+
+@pytest.mark.parametrize(("lazy", "want"), [(None, -0.5366), (True, -0.1)])
+def test_an_absent_row_coasts_unless_lazy(lazy, want):
+    grads = jr.Rows([[0]] + [[1]] * 20, jnp.ones((21, 1)))
+    assert_close(
+        train(jr.chain(jr.adam(0.1), lazy=lazy), jnp.zeros(2), grads)[0][0], want, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "name", sorted({*RULES, "users_rule", "packed", "8-bit state"} - {"adafactor", "muon", "soap"})
+)
+def test_present_rows_get_the_dense_step_and_others_stay(name):
+    tx = jr.chain(jr.l2(0.1), jr.clip_by_leaf_norm(1.0), complete(name), jr.l1(0.1))
+    table, values = jnp.tile(TABLE, 4), jax.random.normal(jax.random.key(1), (3, 3, 16))
+    padded = jr.Rows(
+        jnp.tile(jnp.array([2, -1, 0, 1, 10]), (3, 1)),
+        values[:, [2, 0, 0, 1, 0]].at[:, [1, 4]].set(jnp.nan),
+    )
+    got, _ = train(lazily(tx), table, padded, samples=4)
+    assert_close(got[:3], train(tx, table[:3], values, samples=4)[0])
+    assert_same(got[3:], table[3:])
+
+
+@pytest.mark.parametrize("lazy", [True, None])
+@pytest.mark.parametrize("apply", [jr.apply_updates, optax.apply_updates])
+@pytest.mark.parametrize(
+    "indices",
+    [[], [-1, -10, 10], np.array([2**32 + 1, 2**31, -(2**32)])],
+    ids=["empty", "outside", "huge"],
+)
+def test_padding_and_an_empty_batch_write_to_no_row(indices, apply, lazy):
+    tx = jr.chain(
+        jr.skip_nonfinite(),
+        jr.clip_by_global_norm(1.0),
+        jr.adagrad(0.1, average_multiplier=True),
+        lazy=lazy,
+    )
+    new, state = step(
+        tx, TABLE, tx.init(TABLE), jr.Rows(indices, jnp.full((len(indices), 4), jnp.nan)), apply
+    )
+    assert_same(new, TABLE)
+    assert jr.read(tx, state).applied
+
+
+def test_the_guard_leaves_lazy_rows_as_they_were():
+    tx = lazily(jr.skip_nonfinite(), jr.adadelta())
+    before = train(tx, TABLE, random_rows(3))
+    new, state = step(tx, *before, jr.Rows([1, 2], jnp.ones((2, 4)).at[0, 0].set(jnp.inf)))
+    assert_same((new, state["adadelta"]), (before[0], before[1]["adadelta"]))
+
+
+@pytest.mark.parametrize(
+    "rho", [0.9, 0.0, jr.half_life(20), jr.piecewise([0.5, 0.99], [9])], ids=repr
+)
+def test_lazy_adadelta_equals_the_dense_run(rho, x64):
+    tx, table, sparse = jr.adadelta(1.0, rho, 1e-2), TABLE.astype(float), random_rows(30, float)
+    samples, last = np.arange(1, 31), jnp.ones((1, *TABLE.shape), float)
+    ours, theirs = (
+        train(lazily(tx), table, sparse, samples=samples),
+        train(tx, table, dense(sparse), samples=samples),
+    )
+    # A dense gradient catches every row up.
+    got, want = (
+        train(t, p, last, s, samples=1)[0] for t, (p, s) in [(lazily(tx), ours), (tx, theirs)]
+    )
+    assert_close(got, want, rtol=1e-10, atol=1e-12)
+
+
+def test_lazy_noise_is_the_dense_draw_and_bfloat16_rows_keep_small_steps():
+    noisy = jr.chain(jr.sgd(0.0), jr.parameter_noise(1.0, key=0))
+    update = first_update(lazily(noisy), jr.Rows([7], jnp.ones((1, 4))), TABLE)
+    assert_same(update.rows[0], first_update(noisy, TABLE, TABLE)[7])
+    grads = jr.Rows(jnp.ones((500, 1), int), jnp.ones((500, 1)))
+    assert train(lazily(jr.sgd(1e-3)), jnp.ones(2, jnp.bfloat16), grads)[0].tolist() == [1, 0.5]
+
+
+def test_a_bare_optax_stage_sees_a_dense_tree():
+    got, _ = train(lazily(optax.clip(0.5), jr.sgd(1.0)), TABLE, random_rows(2))
+    assert_close(got, TABLE - dense(random_rows(2)).clip(-0.5, 0.5).sum(0))
+
+
+def test_cntks_l1_reaches_absent_rows():
+    tx = jr.presets.cntk.momentum_sgd(1.0, 0.9, l1_regularization_weight=0.25)
+    assert_close(
+        first_update(tx, jr.Rows([0], [1.0]), jnp.ones(2), samples=1), np.array([-0.35, -0.25])
+    )
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        jr.chain(jr.accumulate(2), jr.sgd(1)),
+        jr.muon(1),
+        jr.adafactor(),
+        jr.from_optax(optax.sgd(1)),
+        jr.chain(jr.sgd(1), jr.average_params(0.9)),
+    ],
+    ids=["accumulate", "muon", "adafactor", "from_optax", "average_params"],
+)
+def test_a_stage_that_cannot_go_by_rows_says_so(tx):
+    with pytest.raises(ValueError, match=r"needs whole arrays.*'table'.*lazy"):
+        first_update(lazily(tx), {"table": jr.Rows([0], TABLE[:1])}, {"table": TABLE})
+
+
+def test_bad_rows_are_refused():
+    with pytest.raises(TypeError, match="indices must be integers"):
+        jr.Rows([0.5], [1.0])
+    with pytest.raises(ValueError, match=r"shape of indices, \(2,\)"):
+        jr.Rows([0, 1], [1.0])
+
+
+IDS = jnp.array([[1, 3, 3], [0, 9, 1]])
+LOOKUPS = {
+    "indexing": lambda table, ids: table[ids - 2] + table[ids[0]],
+    "Linen": lambda table, ids: nn.Embed(10, 4, dtype=jnp.float16).apply(
+        {"params": {"embedding": table}}, ids
+    ),
+    "Equinox": lambda table, ids: jax.vmap(jax.vmap(eqx.nn.Embedding(weight=table)))(ids),
+    "clipped": lambda table, ids: jnp.take(table, ids + 3, axis=0, mode="clip"),
+    "filled": lambda table, ids: jnp.take(table, ids + 3, axis=0, fill_value=0),
+}
+
+
+@pytest.mark.parametrize("lookup", LOOKUPS.values(), ids=LOOKUPS)
+def test_row_gradients_equal_dense_ones(lookup):
+    def loss(params, ids):
+        value = (jax.nn.relu(lookup(params["table"], ids) @ params["head"]) * (ids != 0)).sum()
+        return value, {"ids": ids}
+
+    params = {"table": TABLE, "head": TABLE[0]}
+    result, grads = jax.jit(jr.value_and_row_grad(loss, "table", has_aux=True))(params, IDS)
+    grads["table"] = jnp.zeros_like(TABLE) + grads["table"]
+    assert_close((result, grads), jax.value_and_grad(loss, has_aux=True)(params, IDS))
+
+
+def test_row_gradients_build_no_table_and_refuse_a_tied_one():
+    table = jax.ShapeDtypeStruct((1_000_000, 4), jnp.float32)
+    rows = jr.value_and_row_grad(
+        lambda table: jnp.take(table, IDS, axis=0).astype(jnp.float16).sum(), True
+    )
+    memory = jax.jit(rows).lower(table).compile().memory_analysis()
+    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 10_000
+    with pytest.raises(ValueError, match=r"'table'.*not row-sparse"):
+        jr.value_and_row_grad(lambda p: (p["table"][IDS] @ p["table"].T).sum(), "table")(
+            {"table": TABLE}
+        )

@@ -1,0 +1,152 @@
+"""Saving and restoring."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jaxopt_rules as jr
+from tests.catalogue import complete, every_rule, weights
+from tests.running import assert_close, assert_same, at, step, train
+
+ADAM = jr.adam(0.1)
+VERSION_1 = Path(__file__).parent / "checkpoints" / "version_1"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    jr.save(tmp_path / "run", ADAM, train(ADAM, weights(), weights(1, steps=(2,)))[1])
+    return tmp_path / "run"
+
+
+@every_rule
+def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(name, tmp_path):
+    def build():
+        return jr.chain(jr.gradient_noise(0.1, 0), jr.accumulate(2), complete(name))
+
+    params, grads = weights(dtype=jnp.bfloat16), weights(1, steps=(2, 3))
+    run = jax.jit(lambda params, state, grads: train(build(), params, grads, state, samples=4))
+    params, state = run(params, build().init(params), at(grads, 0))
+    jr.save(str(tmp_path), build(), state)
+    assert_same(
+        run(params, jr.restore(tmp_path, build(), params), at(grads, 1)),
+        run(params, state, at(grads, 1)),
+    )
+
+
+def test_odd_leaves_and_an_optax_key(tmp_path):
+    tx = jr.chain(optax.add_noise(1.0, 0.0, key=jax.random.key(0)), ADAM)
+    params = {"a/b": jnp.ones(2), "a": {"b": 1.0, ".": jnp.ones((0, 2))}, "n": 3}
+    _, state = step(tx, params, tx.init(params), params)
+    jr.save(tmp_path, tx, state)
+    assert_same(
+        *(tx.update(params, s, params)[0] for s in (jr.restore(tmp_path, tx, params), state))
+    )
+
+
+def test_a_stage_with_no_memory_may_be_added(saved):
+    tx = jr.chain(jr.skip_nonfinite(), jr.clip_by_global_norm(1.0), jr.adamw(0.5))
+    assert_same(jr.restore(saved, tx, weights()), jr.restore(saved, ADAM, weights()))
+
+
+@pytest.mark.parametrize(
+    ("tx", "params", "message"),
+    [
+        (jr.adamax(0.1), weights(), r"\['adam'\] where the chain needs \['adamax'\]"),
+        (ADAM, weights() | {"b": jnp.ones(1)}, r"'adam/mean/b' it has float32\[4\].*float32\[1\]"),
+        (ADAM, weights() | {"new": 1.0}, "'adam/mean/new' it has nothing"),
+        (ADAM, {"w": weights()["w"]}, "'adam/mean/b'.*needs nothing"),
+        (ADAM, weights(dtype=jnp.bfloat16), "master"),
+        (jr.chain(ADAM, state_dtype="int8"), weights(), "'adam/mean/b'"),
+    ],
+)
+def test_a_difference_is_named(saved, tx, params, message):
+    with pytest.raises(ValueError, match=message):
+        jr.restore(saved, tx, params)
+
+
+def test_a_truncated_file_is_never_read_as_whole(saved, tmp_path):
+    want, refused = jr.restore(saved, ADAM, weights()), 0
+    for index, file in enumerate(path for path in saved.rglob("*") if path.is_file()):
+        copy = shutil.copytree(saved, tmp_path / str(index))
+        (copy / file.relative_to(saved)).write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+        try:
+            assert_same(jr.restore(copy, ADAM, weights()), want)
+        except ValueError as error:
+            refused += 1
+            assert "damaged or incomplete" in str(error)  # noqa: PT017, as some files go unread
+    assert refused >= 3
+
+
+def test_newer_missing_and_foreign_checkpoints(saved, tmp_path):
+    (manifest,) = saved.glob("*/manifest/metadata")
+    manifest.write_text(json.dumps({"format": 2}))
+    with pytest.raises(ValueError, match=r"format 2.*newer"):
+        jr.restore(saved, ADAM, weights())
+    with pytest.raises(FileNotFoundError, match="no checkpoint"):
+        jr.restore(tmp_path / "absent", ADAM, weights())
+    with pytest.raises(ValueError, match="not a jaxopt_rules checkpoint"):
+        jr.restore(tmp_path, ADAM, weights())
+    with pytest.raises(FileExistsError, match="something other"):
+        jr.save(tmp_path, ADAM, ADAM.init(weights()))
+
+
+def test_a_state_from_another_chain_or_from_pmap_is_not_saved(saved):
+    with pytest.raises(ValueError, match="this chain's init"):
+        jr.save(saved, jr.sgd(0.1, 0.9), ADAM.init(weights()))
+    with pytest.raises(ValueError, match="leading axis"):
+        jr.save(saved, ADAM, jax.vmap(ADAM.init)(weights(steps=(2,))))
+
+
+KILLED_WRITE = """
+import os, sys, jaxopt_rules as jr
+folder, event = sys.argv[1:]
+tx = jr.adam(0.1)
+state = tx.update(1.0, jr.restore(folder, tx, 0.0))[1]
+def die(name, arguments):
+    if name == event and folder in str(arguments[0]):
+        os._exit(9)
+sys.addaudithook(die)
+jr.save(folder, tx, state)
+"""
+
+
+@pytest.mark.parametrize(("moment", "steps"), [("os.rename", 0), ("shutil.rmtree", 1)])
+def test_a_killed_write_leaves_a_whole_checkpoint(moment, steps, tmp_path):
+    jr.save(tmp_path, ADAM, ADAM.init(0.0))
+    assert subprocess.run([sys.executable, "-c", KILLED_WRITE, tmp_path, moment]).returncode == 9
+    state = jr.restore(tmp_path, ADAM, 0.0)
+    assert jr.read(ADAM, state).steps == steps
+    jr.save(tmp_path, ADAM, state)
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def version_1_run():
+    """The run in the fixture, which holds every kind of array that format 1 has."""
+    tx = jr.chain(
+        jr.gradient_noise(0.1, key=0),
+        jr.accumulate(2),
+        jr.chain(jr.adam(0.1), where="half", state_dtype="bfloat16"),
+        jr.chain(jr.adam(0.1), where="byte", state_dtype="int8"),
+        jr.chain(jr.adadelta(), where="table", lazy=True),
+        jr.adam(0.1),
+        jr.average_params(0.5),
+    )
+    params = {name: jnp.ones((2, 2)) for name in ("half", "byte", "table")}
+    params["narrow"] = jnp.ones(3, jnp.bfloat16)
+    return tx, params, jax.tree.map(lambda leaf: jnp.ones((5, *leaf.shape)), params)
+
+
+def test_version_1_opens_and_means_what_it_meant():
+    tx, params, grads = version_1_run()
+    state = jr.restore(VERSION_1, tx, params)
+    now = jr.read(tx, state)
+    assert (now.steps, now.samples) == (2, 4 * 10**10)
+    params, unbroken = train(tx, params, grads, samples=10**10)
+    assert_close(*(step(tx, params, s, at(grads, 0), samples=10**10) for s in (state, unbroken)))
