@@ -1,12 +1,16 @@
 """Gives the tests four host devices, and the docstring examples their imports."""
 
+import importlib
+
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import pytest
 
 import jaxopt_rules as jr
 
 jax.config.update("jax_num_cpu_devices", 4)
+plt.switch_backend("agg")
 
 
 @pytest.fixture(autouse=True)
@@ -14,7 +18,20 @@ def _docstring_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, jr=jr)
 
 
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    plt.close("all")
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def nnx():
+    if jax.__version_info__ >= (0, 12, 2):
+        pytest.skip("flax.nnx does not import on this jax")
+    return importlib.import_module("flax.nnx")

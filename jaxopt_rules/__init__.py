@@ -1,5 +1,8 @@
 """Fast, composable optimizers for JAX."""
 
+import importlib
+from typing import Any
+
 from jaxopt_rules import presets
 from jaxopt_rules.checkpoint import restore, save
 from jaxopt_rules.core.apply import apply_gradients, apply_updates
@@ -101,3 +104,10 @@ __all__ = [
     "warmup_stable_decay",
     "weight_decay",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`explore` is imported on first use, since it needs Matplotlib."""
+    if name == "explore":
+        return importlib.import_module("jaxopt_rules.explore")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxopt_rules.core import state as states
@@ -11,7 +10,7 @@ from jaxopt_rules.core.leaf import Leaf
 from jaxopt_rules.core.memory import Memory
 from jaxopt_rules.core.plan import Plan
 from jaxopt_rules.core.transform import Transform, node_of
-from jaxopt_rules.core.trees import Flat
+from jaxopt_rules.core.trees import Flat, as_arrays
 
 
 def eval_params(tx: Transform, state: Any, params: Any) -> Any:
@@ -19,7 +18,7 @@ def eval_params(tx: Transform, state: Any, params: Any) -> Any:
 
     A leaf that has no average comes back as it is, and one that has two gets the later.
     """
-    weights = Flat(jax.tree.map(jnp.asarray, params))
+    weights = Flat(as_arrays(params))
     plan = Plan(node_of(tx), weights)
     memory, averages = Memory(state, plan, has_weights=True), {}
     for stack in memory.stacks:

@@ -10,6 +10,7 @@ from jaxopt_rules.core import state as states
 from jaxopt_rules.core.packing import unpacked
 from jaxopt_rules.core.plan import Plan, placements
 from jaxopt_rules.core.stage import Node, Trait, rules, stages
+from jaxopt_rules.core.table import Table, stage_table
 from jaxopt_rules.core.transform import Transform, node_of
 from jaxopt_rules.core.trees import Flat, Path, label, owner_of
 from jaxopt_rules.core.turn import momentum_of
@@ -80,25 +81,17 @@ def _measured(node: Node) -> list[str]:
 
 
 class Row(NamedTuple):
-    path: str
-    shape: tuple[int, ...]
+    leaf: str
+    shape: tuple[int, ...] | str
     dtype: str
-    stages: tuple[str, ...]
+    stages: str
     state_bytes: int
 
 
-class Description(str):
-    """A table as text. `rows` holds its data, and `state_bytes` the size of the whole state."""
+def describe(tx: Transform, params: Any = None) -> Table:
+    """A table of each leaf's stages and bytes of state or, without `params`, of the stages.
 
-    rows: list[Row]
-    state_bytes: int
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def describe(tx: Transform, params: Any) -> Description:
-    """A table of each leaf's stages and bytes of state. It allocates none of that state.
+    It allocates no state. The total includes the clock and the stages' scalars.
 
     >>> tx = jr.chain(jr.freeze("b"), jr.clip(1.0), jr.adam(1e-3))
     >>> jr.describe(tx, {"w": jnp.ones((8, 4)), "b": jnp.ones(4)})
@@ -107,43 +100,19 @@ def describe(tx: Transform, params: Any) -> Description:
     w      (8, 4)  float32  clip, adam          256
     total                                       312
     """
+    if params is None:
+        return stage_table(node_of(tx))
     shapes = jax.eval_shape(lambda same: same, params)
-    plan, state = (
-        Plan(node_of(tx), Flat(shapes)),
-        jax.eval_shape(lambda weights: unpacked(tx.init(weights)), shapes),
-    )
+    plan = Plan(node_of(tx), Flat(shapes))
     sizes: Counter[Path | None] = Counter()
-    for path, array in state.items():
+    for path, array in jax.eval_shape(lambda weights: unpacked(tx.init(weights)), shapes).items():
         owner = None if path[0] == states.CLOCK else owner_of(path, plan.shapes)
         sizes[owner] += math.prod(array.shape) * array.dtype.itemsize
-    names = {unit.path: tuple(p.name for p in unit.placements) for unit in plan.units}
-    names |= dict.fromkeys(plan.frozen, ("frozen",))
+    names = {unit.path: ", ".join(p.name for p in unit.placements) for unit in plan.units}
+    names |= dict.fromkeys(plan.frozen, "frozen")
     rows = [
-        Row(label(path), leaf.shape, str(leaf.dtype), names.get(path, ()), sizes[path])
+        Row(label(path), leaf.shape, str(leaf.dtype), names.get(path, "untouched"), sizes[path])
         for path, leaf in plan.shapes.items()
     ]
-    description = Description(_table(rows, sizes.total()))
-    description.rows, description.state_bytes = rows, sizes.total()
-    return description
-
-
-def _table(rows: list[Row], total: int) -> str:
-    lines = [
-        ["leaf", "shape", "dtype", "stages", "state bytes"],
-        *(
-            [
-                r.path,
-                str(r.shape),
-                r.dtype,
-                ", ".join(r.stages) or "untouched",
-                f"{r.state_bytes:,}",
-            ]
-            for r in rows
-        ),
-        ["total", "", "", "", f"{total:,}"],
-    ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join([*map(str.ljust, line[:-1], widths), line[-1].rjust(widths[-1])])
-        for line in lines
-    )
+    headers = [name.replace("_", " ") for name in Row._fields]
+    return Table.of(headers, [*rows, Row("total", "", "", "", sizes.total())])

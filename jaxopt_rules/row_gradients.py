@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jaxopt_rules.core.rows import Rows
 from jaxopt_rules.core.selection import selector
-from jaxopt_rules.core.trees import Flat, Path, quoted
+from jaxopt_rules.core.trees import Flat, Path, as_arrays, quoted
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def value_and_row_grad(
         raise TypeError("tables must say which leaves are tables, but is None.")
 
     def value_and_grad(params: Any, *args: Any, **keywords: Any) -> Any:
-        weights = Flat(jax.tree.map(jnp.asarray, params))
+        weights = Flat(as_arrays(params))
         shapes = {p: jax.ShapeDtypeStruct(w.shape, w.dtype) for p, w in weights.arrays.items()}
         chosen.check(shapes)
         sparse = {path: weights.leaves[path] for path in chosen.select(shapes, weights)}

@@ -4,6 +4,7 @@ import collections
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import chex
 import jax
@@ -135,3 +136,22 @@ assert not {"flax", "orbax", "matplotlib", "torch", "tqdm"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 2)  # Refused once a back end has started.
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        jax.disable_jit,
+        jax.checking_leaks,
+        partial(jax.debug_nans, True),
+        partial(jax.numpy_rank_promotion, "raise"),
+        partial(jax.numpy_dtype_promotion, "strict"),
+    ],
+    ids=["disable_jit", "checking_leaks", "debug_nans", "strict ranks", "strict dtypes"],
+)
+def test_jaxs_debugging_modes(mode):
+    tx = jr.chain(
+        jr.accumulate(1), jr.clip_by_global_norm(1.0), jr.adam(jr.piecewise([0.5, 1], [3]))
+    )
+    with mode():
+        assert_close(step(tx, 1.0, tx.init(1.0), 2.0, samples=3)[0], 0.5)

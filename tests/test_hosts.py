@@ -1,7 +1,5 @@
 """Our pair inside Flax, Equinox and optax."""
 
-import importlib
-
 import equinox as eqx
 import flax
 import flax.linen as nn
@@ -26,13 +24,6 @@ RATE = jr.scaled_rate(0.25, per=8)
 
 def matrix_only(where):
     return jr.chain(jr.adam(RATE, where=where), jr.sgd(0.0))
-
-
-@pytest.fixture
-def nnx():
-    if jax.__version_info__ >= (0, 12, 2):
-        pytest.skip("flax.nnx does not import on this jax")
-    return importlib.import_module("flax.nnx")
 
 
 @pytest.mark.parametrize("boxed", [False, True], ids=["plain", "Partitioned"])
@@ -197,3 +188,16 @@ def test_other_spellings_of_a_tree_give_the_same_result():
     assert_same(
         first_update(tx, tuple(grads.values()), list(params.values())), list(map(want.get, params))
     )
+
+
+def test_a_line_search_gets_only_the_keywords_that_were_given():
+    def loss(weight):
+        return (weight - 3.0) ** 2
+
+    search = {"value": jnp.float32(9), "grad": jnp.float32(-6), "value_fn": loss}
+    got, want = (
+        first_update(tx, search["grad"], jnp.float32(0), **search)
+        for tx in (jr.from_optax(optax.lbfgs()), optax.lbfgs())
+    )
+    assert_close(got, want)
+    assert jr.adam(0.1, mu_dtype=None) == jr.adam(0.1)

@@ -37,13 +37,22 @@ def test_describe_counts_each_leafs_bytes(pack):
     tx = jr.chain(jr.l2(1, where="w"), jr.adamw(1, where="w"), jr.sgd(1, 0.9), pack=pack)
     params = weights() | {"w": jnp.ones((8, 4), jnp.bfloat16), "n": 3}
     description = jr.describe(tx, params)
-    assert [(row.path, row.stages, row.state_bytes) for row in description.rows] == [
-        ("b", ("sgd",), 16),
-        ("c", ("sgd",), 16),
-        ("n", (), 0),
-        ("w", ("l2", "adam", "weight_decay"), 32 * 12),
+    assert [(row.leaf, row.stages, row.state_bytes) for row in description.rows] == [
+        ("b", "sgd", 16),
+        ("c", "sgd", 16),
+        ("n", "untouched", 0),
+        ("w", "l2, adam, weight_decay", 32 * 12),
+        ("total", "", sum(leaf.nbytes for leaf in jax.tree.leaves(tx.init(params)))),
     ]
-    assert description.state_bytes == sum(leaf.nbytes for leaf in jax.tree.leaves(tx.init(params)))
+
+
+def test_tables_keep_names_as_text():
+    name = "<b>&</b>"
+    tx = jr.chain(jr.clip(1, where=name), jr.sgd(jr.scaled_rate(0.1, 8)))
+    assert jr.describe(tx).splitlines()[1].split() == ["clip", "gradient", "max_delta=1.0", name]
+    for shown in (tx, jr.describe(tx, {name: 1.0})):
+        assert "&lt;b&gt;&amp;&lt;/b&gt;" in shown._repr_html_()
+        assert "<b>" not in shown._repr_html_()
 
 
 @every_rule

@@ -3,20 +3,21 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from jaxopt_rules.core.trees import Flat, align
+from jaxopt_rules.core.numerics import usual_promotion
+from jaxopt_rules.core.trees import Flat, align, as_arrays
 
 
 @jax.jit(inline=True)
+@usual_promotion()
 def apply_updates(params: Any, updates: Any) -> Any:
     """`params + updates`, leaf by leaf. Each weight keeps its type, and a `None` update skips it.
 
     >>> jr.apply_updates({"w": jnp.ones(2)}, {"w": jnp.array([0.5, -0.5])})["w"].tolist()
     [1.5, 0.5]
     """
-    weights = Flat(params)
-    steps = align(weights, Flat(updates), "an update")
+    weights = Flat(as_arrays(params))
+    steps = align(weights, Flat(as_arrays(updates)), "an update")
     return weights.replace({path: _add(weights.leaves[path], step) for path, step in steps.items()})
 
 
@@ -27,7 +28,7 @@ def _add(weight: jax.Array, update: Any) -> jax.Array:
     if total.dtype != weight.dtype:
         total = total.astype(weight.dtype)
     # A Python number must stay weakly typed, or the caller's jit would trace a second time.
-    return jnp.asarray(weight).at[...].set(total) if jax.typeof(weight).weak_type else total
+    return weight.at[...].set(total) if jax.typeof(weight).weak_type else total
 
 
 def apply_gradients(train_state: Any, grads: Any, **keywords: Any) -> Any:

@@ -10,6 +10,7 @@ Two slots share one word, which lets XLA write both in one pass.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,8 +29,20 @@ _LARGEST_BYTE_SIZE = 0x7F700000
 _SHORTEST_ROW = 16
 
 
+@jax.custom_jvp
+def _refuse_derivatives(value: jax.Array) -> jax.Array:
+    return value
+
+
+@_refuse_derivatives.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "Rounded bits have no derivative: drop state_dtype to differentiate through them."
+    )
+
+
 def _bits(value: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(value.astype(jnp.float32), jnp.int32)
+    return lax.bitcast_convert_type(_refuse_derivatives(value).astype(jnp.float32), jnp.int32)
 
 
 def _to_half(value: jax.Array, dither: jax.Array) -> jax.Array:

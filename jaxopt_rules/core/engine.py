@@ -18,7 +18,7 @@ from jaxopt_rules.core.plan import Plan
 from jaxopt_rules.core.rows import Rows
 from jaxopt_rules.core.stage import Node, Trait, rules, stages
 from jaxopt_rules.core.state import State
-from jaxopt_rules.core.trees import Flat, Path, align, owner_of, quoted
+from jaxopt_rules.core.trees import Flat, Path, align, as_arrays, owner_of, quoted
 from jaxopt_rules.core.turn import Turn
 from jaxopt_rules.hyper import clock as clocks
 
@@ -37,7 +37,7 @@ class Inputs(NamedTuple):
 
 def step(inputs: Inputs, keywords: Mapping[str, Any] | None = None) -> tuple[Any, State]:
     """The updates and the next state. `keywords` are for optax stages."""
-    run = partial(_step, keywords=keywords or {})
+    inputs, run = as_arrays(inputs), partial(_step, keywords=keywords or {})
     if not sharding.explicit_mesh(inputs):
         return run(inputs)
     grads = Flat(inputs.grads)

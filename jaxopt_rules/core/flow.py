@@ -49,9 +49,9 @@ class Flow:
 
     def host_keywords(self) -> dict[str, Any]:
         """Every keyword of the call, for optax stages."""
-        counted = {} if self.samples is None else {"samples": counter.to_int32(self.samples)}
-        epoch_end = False if self.epoch_end is None else self.epoch_end
-        return {**self.keywords, **counted, "epoch_end": epoch_end}
+        samples = None if self.samples is None else counter.to_int32(self.samples)
+        given = {"samples": samples, "epoch_end": self.epoch_end}
+        return {**self.keywords, **{name: v for name, v in given.items() if v is not None}}
 
     def wait_unless(self, condition: Any) -> None:
         """Close the gate: later stages keep their state and the update is zero."""

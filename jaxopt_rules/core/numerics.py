@@ -1,5 +1,7 @@
 """Arithmetic that stays finite at zero, in its derivatives too."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -31,6 +33,13 @@ def safe_sqrt(value: jax.Array) -> jax.Array:
 def _safe_sqrt_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     root = safe_sqrt(*primals)
     return root, safe_divide(tangents[0], 2 * root)
+
+
+@contextmanager
+def usual_promotion() -> Iterator[None]:
+    """A user may have made JAX strict about ranks or dtypes, for the sake of their own code."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def wide(dtype: Any) -> np.dtype:

@@ -66,6 +66,8 @@ class Rows:
 
     def flattened(self, length: int) -> tuple[jax.Array, jax.Array]:
         """One axis of indices, with all padding at `length`: JAX would wrap a negative index."""
+        if self.indices.dtype != jnp.int32:
+            raise TypeError("Arithmetic mapped over a tree has reached the indices of its Rows.")
         indices = self.indices.ravel()
         rows = self.rows.reshape(indices.size, *self.row_shape)
         return jnp.where((indices >= 0) & (indices < length), indices, length), rows

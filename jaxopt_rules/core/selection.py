@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxopt_rules.core.trees import Flat, Path, label, quoted
+from jaxopt_rules.hyper.text import argument_text
 
 Shapes = Mapping[Path, jax.ShapeDtypeStruct]
 
@@ -20,6 +21,9 @@ def matrices(path: str, leaf: jax.ShapeDtypeStruct) -> bool:
 
 
 class Selector:
+    def __str__(self) -> str:
+        return "a mask"
+
     def select(self, shapes: Shapes, tree: Flat) -> set[Path]:
         raise NotImplementedError
 
@@ -30,6 +34,9 @@ class Selector:
 @dataclass(frozen=True)
 class Globs(Selector):
     patterns: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return " or ".join(self.patterns) or "nothing"
 
     def select(self, shapes: Shapes, tree: Flat) -> set[Path]:
         return {path for path in shapes if any(_matches(path, glob) for glob in self.patterns)}
@@ -42,12 +49,16 @@ class Globs(Selector):
 
 
 def _matches(path: Path, glob: str) -> bool:
-    return fnmatchcase("/" + label(path), "*/" + glob)
+    text = "/" + label(path)
+    return text.endswith("/" + glob) or fnmatchcase(text, "*/" + glob)
 
 
 @dataclass(frozen=True)
 class Predicate(Selector):
     test: Callable[[str, jax.ShapeDtypeStruct], bool]
+
+    def __str__(self) -> str:
+        return argument_text(self.test)
 
     def select(self, shapes: Shapes, tree: Flat) -> set[Path]:
         return {path for path, leaf in shapes.items() if _bool(self.test(label(path), leaf), path)}
@@ -94,6 +105,9 @@ class Except(Selector):
 
     these: Selector
     those: Selector
+
+    def __str__(self) -> str:
+        return f"{self.these} except {self.those}"
 
     def select(self, shapes: Shapes, tree: Flat) -> set[Path]:
         return self.these.select(shapes, tree) - self.those.select(shapes, tree)

@@ -13,7 +13,7 @@ from jaxopt_rules.core.master import is_narrow
 from jaxopt_rules.core.numerics import is_float, wide
 from jaxopt_rules.core.plan import Placement, Plan
 from jaxopt_rules.core.stage import WEIGHTS, Node
-from jaxopt_rules.core.trees import Flat, Path, blaming
+from jaxopt_rules.core.trees import Flat, Path, as_arrays, blaming
 from jaxopt_rules.hyper import clock as clocks
 
 State = dict[str, Any]
@@ -70,7 +70,7 @@ def slot_types(plan: Plan) -> packing.Slots:
 
 
 def init(node: Node, params: Any) -> State:
-    weights = Flat(jax.tree.map(_as_array, params))
+    weights = Flat(as_arrays(params))
     plan, arrays = Plan(node, weights), weights.arrays
     plan.check_selections()
     dtype = np.result_type(np.float32, *{wide(a.dtype) for a in arrays.values() if is_float(a)})
@@ -106,10 +106,6 @@ def init(node: Node, params: Any) -> State:
             own = {unit.path: _widened(arrays[unit.path]) for unit in placement.units}
             state[name] = stage.foreign.init(weights.holding(own))
     return state
-
-
-def _as_array(leaf: Any) -> Any:
-    return leaf if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) else jnp.asarray(leaf)
 
 
 def _first_tallies(placement: Placement, dtype: Any) -> dict[str, jax.Array]:

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, ParamSpec
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from jaxopt_rules.core import engine, minibatch
 from jaxopt_rules.core import state as states
+from jaxopt_rules.core.numerics import usual_promotion
 from jaxopt_rules.core.stage import Chain, Node, Trait, nodes, stages
+from jaxopt_rules.core.table import stage_table
 from jaxopt_rules.hyper.text import call_text
 
 P = ParamSpec("P")
@@ -38,6 +39,7 @@ _OUR_WAY = {
 class _Init:
     node: Node = field(repr=False)
 
+    @usual_promotion()
     def __call__(self, params: Any) -> states.State:
         return states.init(self.node, params)
 
@@ -47,6 +49,7 @@ class _Update:
     node: Node = field(repr=False)
     text: str = field(compare=False)
 
+    @usual_promotion()
     def __call__(
         self,
         grads: Any,
@@ -68,7 +71,7 @@ class _Update:
             node, grads, state, params, words, is_count, minibatch.epoch_flag(epoch_end)
         )
         if self._has_optax_stages:
-            return engine.step(jax.tree.map(jnp.asarray, inputs), extra)
+            return engine.step(inputs, extra)
         return engine.compiled_step(inputs)
 
     @functools.cached_property
@@ -106,6 +109,9 @@ class Transform(optax.GradientTransformationExtraArgs):
     def __repr__(self) -> str:
         return self.update.text if is_ours(self) else super().__repr__()
 
+    def _repr_html_(self) -> str | None:
+        return stage_table(self.update.node)._repr_html_() if is_ours(self) else None
+
 
 def is_ours(value: Any) -> bool:
     """False too for one of our pairs after `_replace` has swapped half of it."""
@@ -131,7 +137,8 @@ def prints_as_call(factory: Callable[P, Transform]) -> Callable[P, Transform]:
     @functools.wraps(factory)
     def build(*args: P.args, **keywords: P.kwargs) -> Transform:
         for key in not_taken & keywords.keys():
-            raise TypeError(f"{name} does not take optax's {key}; write {_OUR_WAY[key]}.")
+            if keywords.pop(key) is not None:
+                raise TypeError(f"{name} does not take optax's {key}; write {_OUR_WAY[key]}.")
         return Transform.of(node_of(factory(*args, **keywords)), call_text(name, *args, **keywords))
 
     return build

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.tree_util import GetAttrKey, keystr
 
 from jaxopt_rules.core.rows import Rows
@@ -36,6 +37,12 @@ def blaming(stage: str, path: Path) -> Iterator[None]:
 
 def is_leaf(node: Any) -> bool:
     return node is None or isinstance(node, Rows)
+
+
+def as_arrays(tree: Any) -> Any:
+    """Python and NumPy numbers as JAX arrays."""
+    ready = jax.Array | jax.ShapeDtypeStruct
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, ready) else jnp.asarray(leaf), tree)
 
 
 class Flat:

@@ -75,7 +75,10 @@ def number(name: str, value: Any, allowed: Range) -> Number:
 
 def whole_number(name: str, value: Any, allowed: Range) -> int:
     if isinstance(number(name, value, allowed), Traced):
-        raise TypeError(f"{name} must be known when the chain is built, so it cannot be traced.")
+        raise TypeError(
+            f"{name} must be known when the chain is built, so it cannot be traced. Under "
+            "optax.inject_hyperparams, list it in static_args."
+        )
     return int(value)
 
 

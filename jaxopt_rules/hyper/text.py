@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 
-def _argument(value: Any) -> str:
+def argument_text(value: Any) -> str:
     if inspect.isfunction(value):
         return value.__name__
     is_array = isinstance(value, np.ndarray | np.generic | jax.Array)
@@ -17,5 +17,5 @@ def _argument(value: Any) -> str:
 
 
 def call_text(name: str, /, *args: Any, **keywords: Any) -> str:
-    named = (f"{key}={_argument(value)}" for key, value in keywords.items())
-    return f"{name}({', '.join([*map(_argument, args), *named])})"
+    named = (f"{key}={argument_text(value)}" for key, value in keywords.items())
+    return f"{name}({', '.join([*map(argument_text, args), *named])})"

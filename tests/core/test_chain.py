@@ -95,6 +95,10 @@ def test_a_frozen_leaf_has_no_state_and_does_not_move(name):
     )
 
 
+def test_a_name_with_brackets_matches_itself():
+    assert first_update(jr.sgd(1, where="a[0]"), {"a[0]": 1.0}) == {"a[0]": -1}
+
+
 def test_a_frozen_leaf_counts_in_no_norm_or_guard():
     tx = jr.chain(
         jr.skip_nonfinite(), jr.clip_by_global_norm(1.0), jr.freeze(["b", "c"]), jr.sgd(1.0)

@@ -142,6 +142,8 @@ def test_a_stage_that_cannot_go_by_rows_says_so(tx):
 
 
 def test_bad_rows_are_refused():
+    with pytest.raises(TypeError, match="reached the indices"):
+        TABLE + jax.tree.map(lambda leaf: leaf / 2, jr.Rows([2], TABLE[:1]))
     with pytest.raises(TypeError, match="indices must be integers"):
         jr.Rows([0.5], [1.0])
     with pytest.raises(ValueError, match=r"shape of indices, \(2,\)"):

@@ -15,7 +15,7 @@ widths = pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
 @pytest.mark.parametrize(("state_dtype", "most"), [(jnp.bfloat16, 4), ("int8", 2.2)])
 def test_bytes_for_each_parameter(state_dtype, most):
     params = [jnp.ones(shape) for shape in [(256, 64), (3, 3, 8, 16), (1000, 2), (64,)]]
-    rows = jr.describe(jr.chain(jr.adamw(0.1), state_dtype=state_dtype), params).rows
+    rows = jr.describe(jr.chain(jr.adamw(0.1), state_dtype=state_dtype), params).rows[:-1]
     assert all(row.state_bytes <= most * np.prod(row.shape) for row in rows)
 
 
@@ -44,7 +44,7 @@ def test_a_tiny_entry_beside_a_huge_one_takes_no_wild_step(state_dtype):
 @every_rule
 @widths
 def test_every_rule_stays_near_its_float32_run(name, state_dtype):
-    tx, grads = complete(name), jax.tree.map(lambda g: g + 1, weights(1, steps=(20,)))
+    tx, grads = complete(name), jax.tree.map(jnp.add, weights(2), weights(1, steps=(20,)))
     got, want = (
         train(jr.chain(tx, state_dtype=kept), weights(), grads, samples=4)[0]["w"]
         for kept in (state_dtype, None)
@@ -112,3 +112,13 @@ def test_packing_leaves_few_arrays_and_saves_the_unpacked_form(tmp_path):
         jr.save(tmp_path, writer, states[writer])
         assert_same(jr.restore(tmp_path, reader, params), states[reader])
     assert_same(jr.reset(packed, states[packed])["stacks"], packed.init(params)["stacks"])
+
+
+@widths
+def test_a_derivative_through_compact_state_is_refused_rather_than_zero(state_dtype):
+    def last_weight(rate, momentum):
+        return train(jr.chain(jr.sgd(rate, momentum), state_dtype=state_dtype), 0.0, jnp.ones(2))[0]
+
+    assert_close(jax.grad(last_weight)(0.1, 0.5), -2.5)
+    with pytest.raises(TypeError, match="drop state_dtype"):
+        jax.grad(last_weight, 1)(0.1, 0.5)

@@ -1,0 +1,137 @@
+"""Trains at every point of a grid of hyper-parameters, in one compilation."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from matplotlib.axes import Axes
+from tqdm.auto import tqdm
+
+from jaxopt_rules.explore.style import axes_or_new, legend_beside
+from jaxopt_rules.explore.training import descend
+from jaxopt_rules.hyper.ranges import COUNT, whole_number
+
+_PROGRESS_REPORTS = 20
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """`losses` and `diverged` have an axis for each entry of `grid`.
+
+    A run has diverged if its last loss is not finite, or is above its first.
+    """
+
+    grid: dict[str, np.ndarray]
+    losses: np.ndarray
+    diverged: np.ndarray
+
+    @property
+    def best(self) -> dict[str, float]:
+        """The hyper-parameters of the run with the lowest last loss."""
+        if self.diverged.all():
+            raise ValueError("Every run diverged.")
+        place = np.unravel_index(
+            np.where(self.diverged, np.inf, self.losses).argmin(), self.losses.shape
+        )
+        return {
+            name: values[i].item()
+            for (name, values), i in zip(self.grid.items(), place, strict=True)
+        }
+
+
+def sweep(
+    build: Callable[..., Any],
+    grid: Mapping[str, Any],
+    loss: Callable[..., jax.Array],
+    params: Any,
+    steps: int,
+    *,
+    batches: Any = None,
+    samples: Any = None,
+) -> Sweep:
+    """Train from `params` with `build(**point)`, for every point of `grid`, under one `vmap`.
+
+    `loss` takes the weights and, if `batches` is given, one entry of their leading axis; the steps
+    cycle through them, and runs are scored on the mean over all of them.
+
+    >>> grid = {"learning_rate": [0.1, 0.5, 2.0]}
+    >>> result = jr.explore.sweep(jr.sgd, grid, lambda w: w**2, 1.0, steps=10)
+    >>> result.best, result.diverged.tolist()
+    ({'learning_rate': 0.5}, [False, False, True])
+    """
+    axes, steps = _checked_axes(build, grid), whole_number("steps", steps, COUNT)
+    points = dict(zip(axes, map(np.ravel, np.meshgrid(*axes.values(), indexing="ij")), strict=True))
+
+    def score(params: Any, batches: Any) -> jax.Array:
+        return (
+            loss(params)
+            if batches is None
+            else jax.lax.map(lambda b: loss(params, b), batches).mean()
+        )
+
+    def advance(point: Any, carry: Any, batches: Any, first: int, last: int) -> Any:
+        def one(step: jax.Array, carry: Any) -> Any:
+            batch = [] if batches is None else [jax.tree.map(lambda b: b[step % len(b)], batches)]
+            return descend(build(**point), loss, carry, *batch, samples=samples)
+
+        return jax.lax.fori_loop(first, last, one, carry)
+
+    params, batches = jax.tree.map(jnp.asarray, (params, batches))
+    carry = jax.jit(jax.vmap(lambda point: (params, build(**point).init(params))))(points)
+    advance_all = jax.jit(jax.vmap(advance, (0, 0, None, None, None)))
+    stride = -(-steps // _PROGRESS_REPORTS)
+    with tqdm(total=steps, unit="step", delay=2, leave=False) as progress:
+        for first in range(0, steps, stride):
+            last = min(first + stride, steps)
+            carry = jax.block_until_ready(advance_all(points, carry, batches, first, last))
+            progress.update(last - first)
+
+    @jax.jit
+    def scores(trained: Any, batches: Any) -> Any:
+        return score(params, batches), jax.vmap(score, (0, None))(trained, batches)
+
+    before, after = jax.device_get(scores(carry[0], batches))
+    after = after.reshape([len(values) for values in axes.values()])
+    return Sweep(axes, after, ~(np.isfinite(after) & (after <= before)))
+
+
+def _checked_axes(build: Callable[..., Any], grid: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Builds each value once for real: under `vmap` a bad one would only be skipped."""
+    axes = {name: np.asarray(values, float) for name, values in grid.items()}
+    if not axes or any(values.ndim != 1 or not values.size for values in axes.values()):
+        raise ValueError(f"grid must map each name to a list of numbers, but is {grid!r}.")
+    corner = {name: values[0].item() for name, values in axes.items()}
+    for name, values in axes.items():
+        for value in values.tolist():
+            build(**corner | {name: value})
+    return axes
+
+
+def heat_map(result: Sweep, *, ax: Axes | None = None) -> Axes:
+    """Draw the last losses of a sweep over one or two names. Diverged runs get a cross."""
+    if len(result.grid) > 2:
+        raise ValueError(f"A heat map shows one or two names, not {list(result.grid)}.")
+    drawn: Any = axes_or_new(ax)
+    losses: Any = np.atleast_2d(np.ma.masked_where(result.diverged, result.losses).T)
+    is_positive = losses.count() and losses.min() > 0
+    image = drawn.imshow(
+        losses, "viridis", "log" if is_positive else None, origin="lower", aspect="auto"
+    )
+    drawn.figure.colorbar(image, ax=drawn, label="last loss", location="top", shrink=0.7)
+    drawn.set_yticks([])
+    for axis, (name, values) in zip([drawn.xaxis, drawn.yaxis], result.grid.items(), strict=False):
+        ticks = np.arange(len(values))[:: -(-len(values) // 8)]
+        axis.set_ticks(ticks, [f"{value:.3g}" for value in values[ticks]])
+        axis.set_label_text(name)
+    rows, columns = np.nonzero(np.ma.getmaskarray(losses))
+    drawn.plot(columns, rows, "kx", label="diverged")
+    if losses.count():
+        row, column = np.unravel_index(losses.argmin(), losses.shape)
+        drawn.plot(
+            column, row, "*", color="white", markeredgecolor="k", markersize=13, label="best"
+        )
+    legend_beside(drawn)
+    return drawn
