@@ -10,6 +10,7 @@ import jaxopt_rules as jr
 from benchmarks import measure
 from benchmarks.measure import Runner, looped
 from benchmarks.recipes import everyday
+from examples import gpt
 
 
 def train_state(library, params, grads):
@@ -54,6 +55,18 @@ def pmap(library, params, grads):
 def unjitted(library, params, grads):
     tx = everyday(library)
     return Runner(looped(measure.update_step(library, tx), (params, tx.init(params)), grads))
+
+
+def whole_step(library, params, sequences):
+    """Forward, backward and update of the transformer, on sequences of 32 tokens."""
+    tx = everyday(library)
+    update = measure.update_step(library, tx)
+    tokens = jax.random.randint(jax.random.key(0), (sequences, 33), 0, 8192)
+
+    def step(carry, tokens):
+        return update(carry, jax.grad(gpt.loss)(carry[0], tokens, heads=8))
+
+    return measure.compiled(step, (params, tx.init(params)), tokens)
 
 
 HOSTS = {"TrainState": train_state, "NNX": nnx_optimizer, "pmap": pmap, "un-jitted": unjitted}

@@ -7,9 +7,8 @@ import numpy as np
 import optax
 
 import jaxopt_rules as jr
-from benchmarks import measure, peers, recipes, trees
-from benchmarks.hosts import HOSTS
-from benchmarks.training import whole_step
+from benchmarks import measure, peers, recipes, sweeps, trees
+from benchmarks.hosts import HOSTS, whole_step
 
 LIBRARIES = {"ours": jr, "optax": optax}
 
@@ -90,6 +89,18 @@ def cells():
             "transformer",
             lambda n=sequences: _both(whole_step, _data("transformer")[0], n),
         )
+    yield (
+        "explore",
+        "sweep of 64 rates, optax in a loop",
+        "mlp",
+        partial(sweeps.against, sweeps.in_a_loop),
+    )
+    yield (
+        "explore",
+        "sweep of 64 rates, optax under vmap",
+        "mlp",
+        partial(sweeps.against, sweeps.under_vmap),
+    )
     leaves = trees.small_leaves(200), trees.small_leaves(2000)
     widths = trees.transformer(512), trees.transformer(1704)
     yield "growth", "the guard added", "transformer", _cost_of_guard
