@@ -66,7 +66,7 @@ def restore(path: str | os.PathLike[str], tx: Transform, params: Any) -> states.
     node_of(tx)
     state = tx.init(params)
     fresh = packing.unpacked(state)
-    with _manager(folder, read_only=True, create=False) as manager:
+    with _manager(folder, create=False) as manager:
         step = manager.latest_step()
         if step is None:
             raise FileNotFoundError(f"There is no finished checkpoint at {folder}.")

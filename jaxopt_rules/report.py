@@ -44,11 +44,12 @@ def read(tx: Transform, state: Any) -> Readings:
 
     Counts are exact int64 outside `jit`. Inside it they are int32, with floating-point `samples`.
 
-    >>> tx = jr.sgd(jr.scaled_rate(0.25, per=16))
-    >>> _, state = tx.update(1.0, tx.init(0.0), samples=32)
-    >>> now = jr.read(tx, state)
-    >>> int(now.steps), int(now.samples), float(now.learning_rate)
-    (1, 32, 0.5)
+    Examples:
+        >>> tx = jr.sgd(jr.scaled_rate(0.25, per=16))
+        >>> _, state = tx.update(1.0, tx.init(0.0), samples=32)
+        >>> now = jr.read(tx, state)
+        >>> int(now.steps), int(now.samples), float(now.learning_rate)
+        (1, 32, 0.5)
     """
     node, clock = node_of(tx), states.clock_of(state)
     states.check_stages(state, placements(node))
@@ -93,12 +94,13 @@ def describe(tx: Transform, params: Any = None) -> Table:
 
     It allocates no state. The total includes the clock and the stages' scalars.
 
-    >>> tx = jr.chain(jr.freeze("b"), jr.clip(1.0), jr.adam(1e-3))
-    >>> jr.describe(tx, {"w": jnp.ones((8, 4)), "b": jnp.ones(4)})
-    leaf   shape   dtype    stages      state bytes
-    b      (4,)    float32  frozen                0
-    w      (8, 4)  float32  clip, adam          256
-    total                                       312
+    Examples:
+        >>> tx = jr.chain(jr.freeze("b"), jr.clip(1.0), jr.adam(1e-3))
+        >>> jr.describe(tx, {"w": jnp.ones((8, 4)), "b": jnp.ones(4)})
+        leaf   shape   dtype    stages      state bytes
+        b      (4,)    float32  frozen                0
+        w      (8, 4)  float32  clip, adam          256
+        total                                       312
     """
     if params is None:
         return stage_table(node_of(tx))

@@ -22,10 +22,11 @@ def reset(tx: Transform, state: Any, params: Any = None) -> states.State:
     The clock, the position of the noise, averaged weights and the masters of 16-bit weights are
     kept. `params` is needed only for an optax stage whose `init` reads the weights' values.
 
-    >>> tx = jr.sgd(1.0, momentum=0.9)
-    >>> _, state = tx.update(1.0, tx.init(0.0))
-    >>> tx.update(0.0, jr.reset(tx, state))[0].item()
-    -0.0
+    Examples:
+        >>> tx = jr.sgd(1.0, momentum=0.9)
+        >>> _, state = tx.update(1.0, tx.init(0.0))
+        >>> tx.update(0.0, jr.reset(tx, state))[0].item()
+        -0.0
     """
     placed = placements(node_of(tx))
     states.check_stages(state, placed)

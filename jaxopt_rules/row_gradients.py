@@ -39,12 +39,13 @@ def value_and_row_grad(
     `tables` is anything that `where=` takes. The loss may only look up whole rows of them, as
     embedding layers do; any other use, such as an output layer tied to the table, is an error.
 
-    >>> def loss(params, ids):
-    ...     return params["table"][ids].sum()
-    >>> params = {"table": jnp.ones((1000, 2))}
-    >>> _, grads = jr.value_and_row_grad(loss, "table")(params, jnp.array([7]))
-    >>> grads["table"].indices.tolist(), grads["table"].rows.tolist()
-    ([7], [[1.0, 1.0]])
+    Examples:
+        >>> def loss(params, ids):
+        ...     return params["table"][ids].sum()
+        >>> params = {"table": jnp.ones((1000, 2))}
+        >>> _, grads = jr.value_and_row_grad(loss, "table")(params, jnp.array([7]))
+        >>> grads["table"].indices.tolist(), grads["table"].rows.tolist()
+        ([7], [[1.0, 1.0]])
     """
     chosen = selector(tables)
     if chosen is None:

@@ -4,6 +4,8 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from jax.sharding import AxisType
 
 import jaxopt_rules as jr
 
@@ -59,3 +61,12 @@ def without_clock(state):
 def compiled_step(tx, params, grads, state=None, **keywords):
     function = jax.jit(lambda p, s, g: step(tx, p, s, g, **keywords), donate_argnums=(0, 1))
     return function.lower(params, tx.init(params) if state is None else state, grads).compile()
+
+
+meshes = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+
+
+def make_mesh(kind=AxisType.Auto, **sizes):
+    sizes = sizes or {"data": 2, "model": 2}
+    devices, kinds = jax.devices("cpu"), (kind,) * len(sizes)
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), kinds, devices=devices)

@@ -16,19 +16,20 @@ from jax.sharding import PartitionSpec as P
 
 import jaxopt_rules as jr
 from tests.catalogue import complete, every_stage, weights
-from tests.running import assert_close, assert_same, at, compiled_step, first_update, step, train
+from tests.running import (
+    assert_close,
+    assert_same,
+    at,
+    compiled_step,
+    first_update,
+    make_mesh,
+    meshes,
+    step,
+    train,
+)
 
 SAMPLES = np.array([5, 0, 2, 9])
 SPECS = {"w": P("data", "model"), "b": P("model"), "c": P()}
-meshes = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-
-
-def make_mesh(kind=AxisType.Auto, **sizes):
-    sizes = sizes or {"data": 2, "model": 2}
-    devices, kinds = jax.devices("cpu"), (kind,) * len(sizes)
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), kinds, devices=devices)
-
-
 pmap = partial(jax.pmap, backend="cpu")
 
 

@@ -57,6 +57,8 @@ def tiny_model(tmp_path):
     config = {"n_embd": 16, "n_layer": 1, "vocab_size": 16, "n_positions": 8, "n_head": 2}
     (tmp_path / "config.json").write_text(json.dumps(config))
     params = gpt.random_weights(gpt.shapes(16, 1, 16, 8), np.random.default_rng(0))
+    # Frozen embeddings bound the logits, so these must be as large as trained ones.
+    params["embed"]["tokens"] *= 10
     finetune_gpt2.save_weights(tmp_path / "model.safetensors", params)
     (tmp_path / "text.txt").write_text(" ".join(words * 20))
     return tmp_path, config

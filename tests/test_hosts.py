@@ -14,8 +14,16 @@ from jax.sharding import PartitionSpec as P
 
 import jaxopt_rules as jr
 from tests.catalogue import complete, weights
-from tests.running import assert_close, assert_same, at, first_update, step, train
-from tests.test_devices import make_mesh, meshes
+from tests.running import (
+    assert_close,
+    assert_same,
+    at,
+    first_update,
+    make_mesh,
+    meshes,
+    step,
+    train,
+)
 
 X = jnp.ones((2, 4))
 # A step of -1 on the matrix at 32 samples, and none on the other leaves.

@@ -13,8 +13,9 @@ from jaxopt_rules.core.trees import Flat, align, as_arrays
 def apply_updates(params: Any, updates: Any) -> Any:
     """`params + updates`, leaf by leaf. Each weight keeps its type, and a `None` update skips it.
 
-    >>> jr.apply_updates({"w": jnp.ones(2)}, {"w": jnp.array([0.5, -0.5])})["w"].tolist()
-    [1.5, 0.5]
+    Examples:
+        >>> jr.apply_updates({"w": jnp.ones(2)}, {"w": jnp.array([0.5, -0.5])})["w"].tolist()
+        [1.5, 0.5]
     """
     weights = Flat(as_arrays(params))
     steps = align(weights, Flat(as_arrays(updates)), "an update")

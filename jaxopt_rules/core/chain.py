@@ -40,8 +40,9 @@ def chain(
         lazy: Like `where`: the leaves of which `Rows` gradients touch only the present rows.
         sharded_over: The `pmap` axis that splits the weights.
 
-    >>> jr.chain(jr.clip(1.0), jr.adam(1e-3, where="head/*"), jr.sgd(0.1))
-    chain(clip(1.0), adam(0.001, where='head/*'), sgd(0.1))
+    Examples:
+        >>> jr.chain(jr.clip(1.0), jr.adam(1e-3, where="head/*"), jr.sgd(0.1))
+        chain(clip(1.0), adam(0.001, where='head/*'), sgd(0.1))
     """
     options = Options(
         samples=None if samples is None else whole_number("samples", samples, COUNT),
@@ -79,7 +80,8 @@ def from_optax(optimizer: Any, *, where: Any = None) -> Transform:
 
     It sees float32 or wider gradients and weights, with `None` for the leaves it does not win.
 
-    >>> import optax
-    >>> tx = jr.chain(jr.skip_nonfinite(), jr.from_optax(optax.yogi(1e-3)))
+    Examples:
+        >>> import optax
+        >>> tx = jr.chain(jr.skip_nonfinite(), jr.from_optax(optax.yogi(1e-3)))
     """
     return Transform.of(foreign_stage("from_optax", Phase.RULE, optimizer, where), "")

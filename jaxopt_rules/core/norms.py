@@ -23,7 +23,10 @@ _WORTH_A_BRANCH = 2**16
 
 
 def _shrink(dtype: Any) -> float:
-    """A power of two after which 2**47 of the largest numbers can be squared and summed."""
+    """A power of two after which 2**47 of the largest numbers can be squared and summed.
+
+    Hide it with `afresh` before squaring, or XLA may square it first, which gives zero.
+    """
     return 2.0 ** -(jnp.finfo(dtype).maxexp * 11 // 16)
 
 
@@ -93,7 +96,7 @@ def _sums_of_squares(arrays: Sequence[jax.Array], dtype: Any) -> jax.Array:
 @jax.jit(static_argnums=1)
 def _sums_of_small(arrays: list[jax.Array], dtype: Any) -> jax.Array:
     joined = lax.concatenate([lax.reshape(array, (array.size,)) for array in arrays], 0)
-    scales = np.array([[1], [_shrink(dtype)]], dtype)
+    (scales,) = afresh(np.array([[1], [_shrink(dtype)]], dtype))
     return jnp.sum(jnp.square(joined.astype(dtype)[None] * scales), axis=1)
 
 
@@ -103,9 +106,8 @@ def _sums_of_large(arrays: list[jax.Array], dtype: Any) -> tuple[jax.Array, jax.
         return plain, second_pass()
 
     def only_on_overflow() -> jax.Array:
-        return lax.cond(
-            jnp.isinf(plain), second_pass, lambda: jnp.square(safe_sqrt(plain) * _shrink(dtype))
-        )
+        (scale,) = afresh(np.asarray(_shrink(dtype), dtype))
+        return lax.cond(jnp.isinf(plain), second_pass, lambda: jnp.square(safe_sqrt(plain) * scale))
 
     # An accelerator takes both sums in one pass, and would stall on a branch.
     return plain, lax.platform_dependent(cpu=only_on_overflow, default=second_pass)

@@ -20,8 +20,9 @@ class Rows:
     `rows[i]` belongs to row `indices[i]`, and `indices` may have any shape. Duplicates add up. An
     index outside the table, a negative one too, is padding: its row is ignored whatever it holds.
 
-    >>> (jnp.zeros(3) + jr.Rows([2, 2, -1], [1.0, 2.0, 9.0])).tolist()
-    [0.0, 0.0, 3.0]
+    Examples:
+        >>> (jnp.zeros(3) + jr.Rows([2, 2, -1], [1.0, 2.0, 9.0])).tolist()
+        [0.0, 0.0, 3.0]
     """
 
     # Makes a NumPy table leave `table + rows` to us.

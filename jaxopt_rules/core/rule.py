@@ -64,13 +64,15 @@ def rule(
         hypers: Numeric hyper-parameters, found on `h`. Each is non-negative, or is marked with
             `decay`. A rule needs a `learning_rate`.
 
-    >>> def remember(grad, param, memory, h):
-    ...     return {"mean": h.momentum.blend(memory["mean"], grad)}
-    >>> def step(grad, param, memory, h):
-    ...     return -h.learning_rate * jnp.sign(memory["mean"])
-    >>> slots = {"mean": jr.Slot("moment")}
-    >>> jr.rule("signum", step, remember, slots=slots, learning_rate=0.1, momentum=jr.decay(0.9))
-    signum(learning_rate=0.1, momentum=0.9)
+    Examples:
+        >>> def remember(grad, param, memory, h):
+        ...     return {"mean": h.momentum.blend(memory["mean"], grad)}
+        >>> def step(grad, param, memory, h):
+        ...     return -h.learning_rate * jnp.sign(memory["mean"])
+        >>> slots = {"mean": jr.Slot("moment")}
+        >>> hypers = {"learning_rate": 0.1, "momentum": jr.decay(0.9)}
+        >>> jr.rule("signum", step, remember, slots=slots, **hypers)
+        signum(learning_rate=0.1, momentum=0.9)
     """
     if phase not in ("gradient", "rule", "step"):
         raise ValueError(f"phase must be 'gradient', 'rule' or 'step', not {phase!r}.")

@@ -85,10 +85,9 @@ def init(node: Node, params: Any) -> State:
     }
     # `optax.tree_map_params` learns the layout from a leafless tree, which cannot show whether
     # there will be masters or stacks. A leaf in their place lines up with any answer.
-    unknown = None if arrays else jnp.zeros(())
-    state: State = {MASTER: unknown}
+    state: State = {MASTER: None if arrays else jnp.zeros(())}
     if is_packed(plan.placements):
-        state[packing.STACKS] = packing.pack(plan, slots) or unknown
+        state[packing.STACKS] = packing.pack(plan, slots) if arrays else jnp.zeros(())
 
     def tree_of(slot: Path) -> Any:
         tree = weights.holding(slots[slot])

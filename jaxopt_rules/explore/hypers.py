@@ -38,8 +38,9 @@ def rates(
     `unit` is `"steps"` or `"samples"`. `epoch_size`, in samples, ends epochs for schedules that
     count them. A chain that selects leaves needs `params`.
 
-    >>> tx = jr.adam(jr.scaled_rate(1e-3, per=32, power=0.5), b1=jr.half_life(200))
-    >>> axes = jr.explore.rates(tx, [32] * 50 + [128] * 50, unit="samples")
+    Examples:
+        >>> tx = jr.adam(jr.scaled_rate(1e-3, per=32, power=0.5), b1=jr.half_life(200))
+        >>> axes = jr.explore.rates(tx, [32] * 50 + [128] * 50, unit="samples")
     """
     if unit not in ("steps", "samples"):
         raise ValueError(f"unit must be 'steps' or 'samples', not {unit!r}.")
@@ -80,7 +81,9 @@ def gradient_weights(
 
     There is a line for each chain at each batch size. They coincide if a recipe keeps its meaning.
 
-    >>> ax = jr.explore.gradient_weights(jr.adam(1e-3, b1=jr.half_life(200)), [8, 64], samples=1024)
+    Examples:
+        >>> tx = jr.adam(1e-3, b1=jr.half_life(200))
+        >>> ax = jr.explore.gradient_weights(tx, [8, 64], samples=1024)
     """
     drawn: Axes = axes_or_new(ax)
     sizes = [whole_number("batch_sizes", size, COUNT) for size in np.ravel(batch_sizes)]

@@ -44,13 +44,14 @@ class Recorder:
     """Keeps, for each call of `tx`, `jr.read`'s readings, the loss, the gradient's norm and each
     leaf's ratio of update to weight. They stay on the device until `history` or `plot`.
 
-    >>> tx = jr.sgd(0.5)
-    >>> recorder, params = jr.explore.Recorder(tx), {"w": 4.0}
-    >>> loss, grads = jax.value_and_grad(lambda p: p["w"] ** 2 / 2)(params)
-    >>> updates, state = tx.update(grads, tx.init(params), params)
-    >>> recorder.add(loss, grads, updates, params, state)
-    >>> recorder.history()["update_ratios"]["w"].tolist()
-    [0.5]
+    Examples:
+        >>> tx = jr.sgd(0.5)
+        >>> recorder, params = jr.explore.Recorder(tx), {"w": 4.0}
+        >>> loss, grads = jax.value_and_grad(lambda p: p["w"] ** 2 / 2)(params)
+        >>> updates, state = tx.update(grads, tx.init(params), params)
+        >>> recorder.add(loss, grads, updates, params, state)
+        >>> recorder.history()["update_ratios"]["w"].tolist()
+        [0.5]
     """
 
     def __init__(self, tx: Transform) -> None:

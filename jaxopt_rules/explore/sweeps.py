@@ -57,10 +57,11 @@ def sweep(
     `loss` takes the weights and, if `batches` is given, one entry of their leading axis; the steps
     cycle through them, and runs are scored on the mean over all of them.
 
-    >>> grid = {"learning_rate": [0.1, 0.5, 2.0]}
-    >>> result = jr.explore.sweep(jr.sgd, grid, lambda w: w**2, 1.0, steps=10)
-    >>> result.best, result.diverged.tolist()
-    ({'learning_rate': 0.5}, [False, False, True])
+    Examples:
+        >>> grid = {"learning_rate": [0.1, 0.5, 2.0]}
+        >>> result = jr.explore.sweep(jr.sgd, grid, lambda w: w**2, 1.0, steps=10)
+        >>> result.best, result.diverged.tolist()
+        ({'learning_rate': 0.5}, [False, False, True])
     """
     axes, steps = _checked_axes(build, grid), whole_number("steps", steps, COUNT)
     points = dict(zip(axes, map(np.ravel, np.meshgrid(*axes.values(), indexing="ij")), strict=True))

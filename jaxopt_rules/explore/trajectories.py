@@ -47,7 +47,8 @@ def paths(
 
     `chains` is one chain, a list, or a dict from names. optax's optimizers work too.
 
-    >>> ax = jr.explore.paths({"SGD": jr.sgd(0.05), "Adam": jr.adam(0.2)})
+    Examples:
+        >>> ax = jr.explore.paths({"SGD": jr.sgd(0.05), "Adam": jr.adam(0.2)})
     """
     drawn: Axes = axes_or_new(ax)
     _draw_contours(drawn, surface)

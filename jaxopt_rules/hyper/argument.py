@@ -1,7 +1,9 @@
 """A stage's numeric argument, from what the user wrote to its value on one step."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import jax
@@ -10,7 +12,7 @@ import numpy as np
 
 from jaxopt_rules.hyper import clock as clocks
 from jaxopt_rules.hyper.decay import Decay
-from jaxopt_rules.hyper.ranges import DECAY, NON_NEGATIVE, Range, unwrap
+from jaxopt_rules.hyper.ranges import ANY, DECAY, NON_NEGATIVE, POSITIVE, Range
 from jaxopt_rules.hyper.scaling import Scaled, ScaledDecay, ScaledRate
 from jaxopt_rules.hyper.source import Source, read_source, source_of
 
@@ -86,18 +88,21 @@ class Argument:
 
     def read(self, clock: clocks.Clock) -> Reading:
         written = self.written
+        if not isinstance(written, Scaled):
+            encode: Callable[[Any], Any] = Decay.of if self.allowed == DECAY else _unchanged
+            return Reading(*read_source(self.name, written, self.allowed, clock, encode))
+        reference = [read_source("per", written.per, POSITIVE, clock, _unchanged)]
+        scale: Callable[..., Any]
         if isinstance(written, ScaledDecay):
-            value, valid = read_source(
-                self.name, written.source, written.allowed, clock, written.to_log
-            )
-            return Reading(value, valid, (unwrap(written.per),), _scale_decay)
-        source = written.source if isinstance(written, Scaled) else written
-        encode = Decay.of if self.allowed == DECAY else _unchanged
-        value, valid = read_source(self.name, source, self.allowed, clock, encode)
-        if isinstance(written, ScaledRate):
-            reference = unwrap(written.per), unwrap(written.power)
-            return Reading(value, valid, reference, _scale_rate)
-        return Reading(value, valid)
+            allowed, encode, scale = written.allowed, written.to_log, _scale_decay
+        else:
+            assert isinstance(written, ScaledRate)
+            allowed, encode, scale = self.allowed, _unchanged, _scale_rate
+            reference.append(read_source("power", written.power, ANY, clock, _unchanged))
+        value, valid = read_source(self.name, written.source, allowed, clock, encode)
+        checks = [check for _, check in [(value, valid), *reference] if check is not None]
+        valid = reduce(operator.and_, checks) if checks else None
+        return Reading(value, valid, tuple(number for number, _ in reference), scale)
 
 
 def checked(name: str, value: Any, allowed: Range = NON_NEGATIVE) -> Any:

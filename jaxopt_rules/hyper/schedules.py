@@ -143,8 +143,9 @@ def schedule(
     arguments; `start` may then be a tuple too. The default is steps, or the unit that `fn` has if
     it is one of our schedules. `fn` gets int32 steps and epochs, and floating-point samples.
 
-    >>> jr.schedule(lambda epoch: 0.5**epoch, unit="epochs", start=2)(5).item()
-    0.125
+    Examples:
+        >>> jr.schedule(lambda epoch: 0.5**epoch, unit="epochs", start=2)(5).item()
+        0.125
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function of the clock, not {fn!r}.")
@@ -170,8 +171,9 @@ def piecewise(values: Sequence[Any], boundaries: Sequence[Any], unit: str = "ste
 
     The comparison is exact at any count.
 
-    >>> jr.piecewise([1.0, 0.5], [10**12], unit="samples")([10**12 - 1, 10**12]).tolist()
-    [1.0, 0.5]
+    Examples:
+        >>> jr.piecewise([1.0, 0.5], [10**12], unit="samples")([10**12 - 1, 10**12]).tolist()
+        [1.0, 0.5]
     """
     ends = tuple(whole_number("boundaries", end, NATURAL) for end in boundaries)
     if len(values) != len(ends) + 1:
@@ -204,8 +206,9 @@ def warmup_cosine(
 ) -> Schedule:
     """A straight rise from `init` to `peak` over `warmup`, then half a cosine to `end` at `total`.
 
-    >>> jr.warmup_cosine(1.0, warmup=10, total=110)([5, 10, 110]).tolist()
-    [0.5, 1.0, 0.0]
+    Examples:
+        >>> jr.warmup_cosine(1.0, warmup=10, total=110)([5, 10, 110]).tolist()
+        [0.5, 1.0, 0.0]
     """
     shape = {"peak": peak, "warmup": warmup, "total": total, "init": init, "end": end}
     return _warmup("warmup_cosine", _cosine, unit, **shape)
@@ -223,8 +226,9 @@ def warmup_stable_decay(
 ) -> Schedule:
     """A rise to `peak` over `warmup`, a plateau, and a straight fall over the last `decay`.
 
-    >>> jr.warmup_stable_decay(1.0, warmup=8, total=100, decay=16)([4, 50, 92]).tolist()
-    [0.5, 1.0, 0.5]
+    Examples:
+        >>> jr.warmup_stable_decay(1.0, warmup=8, total=100, decay=16)([4, 50, 92]).tolist()
+        [0.5, 1.0, 0.5]
     """
     spans = {"warmup": warmup, "total": total, "decay": decay}
     return _warmup("warmup_stable_decay", _linear, unit, peak=peak, **spans, init=init, end=end)

@@ -219,11 +219,12 @@ def universal(
 
     `update_func`, `remember` and `slots` are the `step`, `remember` and `slots` of `jr.rule`.
 
-    >>> def sign_descent(grad, param, memory, h):
-    ...     return -h.learning_rate * jnp.sign(grad)
-    >>> tx = jr.presets.cntk.universal(sign_descent, lr=0.5, minibatch_size=0)
-    >>> tx.update(3.0, tx.init(0.0), samples=8)[0].item()
-    -0.5
+    Examples:
+        >>> def sign_descent(grad, param, memory, h):
+        ...     return -h.learning_rate * jnp.sign(grad)
+        >>> tx = jr.presets.cntk.universal(sign_descent, lr=0.5, minibatch_size=0)
+        >>> tx.update(3.0, tx.init(0.0), samples=8)[0].item()
+        -0.5
     """
     learner = Learner(lr, **options)
     return learner.around(

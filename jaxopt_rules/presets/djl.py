@@ -25,9 +25,10 @@ def Sgd(
 
     The first step asks the tracker for count `beginNumUpdate + 1`.
 
-    >>> tx = jr.presets.djl.Sgd(lambda count: 1 / count, beginNumUpdate=3)
-    >>> tx.update(1.0, tx.init(0.0))[0].item()
-    -0.25
+    Examples:
+        >>> tx = jr.presets.djl.Sgd(lambda count: 1 / count, beginNumUpdate=3)
+        >>> tx.update(1.0, tx.init(0.0))[0].item()
+        -0.25
     """
     rate = checked("learningRateTracker", learningRateTracker)
     first_count = whole_number("beginNumUpdate", beginNumUpdate, NATURAL) + 1

@@ -20,7 +20,8 @@ from jaxopt_rules.rules.sgd import sgd
 def Nesterovs(learningRate: Any = 0.1, momentum: Any = 0.9, *, where: Any = None) -> Transform:
     """Nesterov momentum. Either argument may be a function of `(iteration, epoch)`.
 
-    >>> tx = jr.presets.nd4j.Nesterovs(lambda iteration, epoch: 0.1 * 0.5**epoch)
+    Examples:
+        >>> tx = jr.presets.nd4j.Nesterovs(lambda iteration, epoch: 0.1 * 0.5**epoch)
     """
     rate = checked("learningRate", _scheduled(learningRate))
     return sgd(rate, _scheduled(momentum), nesterov=True, rate_in_buffer=True, where=where)

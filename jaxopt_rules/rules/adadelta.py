@@ -32,9 +32,10 @@ def adadelta(
     `weight_decay` is an `l2` on the leaves in `weight_decay_mask`, as in optax. A rate of `None`
     means 1. Zeiler 2012, arXiv 1212.5701.
 
-    >>> tx = jr.adadelta(rho=0.75, eps=1e-8)
-    >>> round(tx.update(5.0, tx.init(0.0))[0].item(), 6)
-    -0.0002
+    Examples:
+        >>> tx = jr.adadelta(rho=0.75, eps=1e-8)
+        >>> round(tx.update(5.0, tx.init(0.0))[0].item(), 6)
+        -0.0002
     """
     core = rule(
         "adadelta",

@@ -71,9 +71,10 @@ def adafactor(
     `momentum` averages the steps. As in optax, a rate of `None` is 1, and `weight_decay_rate` is
     not multiplied by the rate. Shazeer and Stern 2018, arXiv 1804.04235.
 
-    >>> tx = jr.adafactor(0.1)
-    >>> round(tx.update(5.0, tx.init(3.0), 3.0)[0].item(), 6)
-    -0.3
+    Examples:
+        >>> tx = jr.adafactor(0.1)
+        >>> round(tx.update(5.0, tx.init(3.0), 3.0)[0].item(), 6)
+        -0.3
     """
     shortest = whole_number("min_dim_size_to_factor", min_dim_size_to_factor, NATURAL)
     limit = shortest if switch("factored", factored) else math.inf

@@ -38,9 +38,10 @@ def adagrad(
     entry that has had no gradient then all but stops its leaf.
     Duchi, Hazan and Singer 2011, JMLR 12.
 
-    >>> tx = jr.adagrad(1.0, initial_accumulator_value=16.0)
-    >>> round(tx.update(3.0, tx.init(0.0))[0].item(), 6)
-    -0.6
+    Examples:
+        >>> tx = jr.adagrad(1.0, initial_accumulator_value=16.0)
+        >>> round(tx.update(3.0, tx.init(0.0))[0].item(), 6)
+        -0.6
     """
     return rule(
         "adagrad",
@@ -90,9 +91,10 @@ def fsadagrad(
 
     `b` is `variance_momentum`, and `u` is `1 - momentum` with `unit_gain`, else 1.
 
-    >>> tx = jr.fsadagrad(0.1, momentum=0.0)
-    >>> round(tx.update(5.0, tx.init(0.0), samples=4)[0].item(), 6)
-    -0.2
+    Examples:
+        >>> tx = jr.fsadagrad(0.1, momentum=0.0)
+        >>> round(tx.update(5.0, tx.init(0.0), samples=4)[0].item(), 6)
+        -0.2
     """
     return rule(
         "fsadagrad",

@@ -36,9 +36,10 @@ def adam(
     The weights `w1` and `w2` remove the bias under any schedule of decays. `nesterov` gives NAdam
     (Dozat 2016). Kingma and Ba 2015, arXiv 1412.6980.
 
-    >>> tx = jr.adam(0.1)
-    >>> round(tx.update(5.0, tx.init(0.0))[0].item(), 6)
-    -0.1
+    Examples:
+        >>> tx = jr.adam(0.1)
+        >>> round(tx.update(5.0, tx.init(0.0))[0].item(), 6)
+        -0.1
     """
     flags = {"nesterov": switch("nesterov", nesterov)}
     hypers = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
@@ -128,7 +129,8 @@ def adamw(
     `mask` is anything that `where=` takes, or optax's function of the weights.
     Loshchilov and Hutter 2019, arXiv 1711.05101.
 
-    >>> tx = jr.adamw(1e-3, weight_decay=0.1, mask=jr.matrices)
+    Examples:
+        >>> tx = jr.adamw(1e-3, weight_decay=0.1, mask=jr.matrices)
     """
     core = adam(learning_rate, b1, b2, eps, eps_root, nesterov=nesterov)
     return with_weight_decay(core, weight_decay, mask, where)
@@ -146,9 +148,10 @@ def adamax(
 
     Kingma and Ba 2015, arXiv 1412.6980, section 7.
 
-    >>> tx = jr.adamax(0.1)
-    >>> round(tx.update(5.0, tx.init(0.0))[0].item(), 6)
-    -0.1
+    Examples:
+        >>> tx = jr.adamax(0.1)
+        >>> round(tx.update(5.0, tx.init(0.0))[0].item(), 6)
+        -0.1
     """
     return rule(
         "adamax",

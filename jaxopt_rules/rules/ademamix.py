@@ -33,9 +33,10 @@ def ademamix(
     `m`, `v`, `w1` and `w2` are `adam`'s. The paper warms up `alpha` and `b3` with schedules.
     Pagliardini, Ablin and Grangier 2024, arXiv 2409.03137.
 
-    >>> tx = jr.ademamix(0.1, b3=0.9)
-    >>> round(tx.update(5.0, tx.init(0.0))[0].item(), 6)
-    -0.15
+    Examples:
+        >>> tx = jr.ademamix(0.1, b3=0.9)
+        >>> round(tx.update(5.0, tx.init(0.0))[0].item(), 6)
+        -0.15
     """
     core = adam_like(
         "ademamix",

@@ -29,9 +29,10 @@ def lion(
 
     It wants a rate 3 to 10 times below AdamW's. Chen et al. 2023, arXiv 2302.06675.
 
-    >>> tx = jr.lion(0.5, weight_decay=0.0)
-    >>> tx.update(5.0, tx.init(0.0))[0].item()
-    -0.5
+    Examples:
+        >>> tx = jr.lion(0.5, weight_decay=0.0)
+        >>> tx.update(5.0, tx.init(0.0))[0].item()
+        -0.5
     """
     known_b2 = Argument.of("b2", decay(b2)).written
     core = rule(

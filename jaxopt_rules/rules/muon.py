@@ -56,9 +56,10 @@ def muon(
     `input_axes` and `output_axes` fold a larger kernel into a matrix, and make a batch of its other
     axes. Jordan et al. 2024, "Muon: an optimizer for hidden layers in neural networks".
 
-    >>> convolutions = jr.muon(0.02, input_axes=(0, 1, 2), output_axes=3, where="conv*/kernel")
-    >>> stacked_layers = jr.muon(0.02, input_axes=-2, output_axes=-1, where="blocks/*/kernel")
-    >>> tx = jr.chain(convolutions, stacked_layers, jr.adamw(1e-3))
+    Examples:
+        >>> convolutions = jr.muon(0.02, input_axes=(0, 1, 2), output_axes=3, where="conv*/kernel")
+        >>> stacked_layers = jr.muon(0.02, input_axes=-2, output_axes=-1, where="blocks/*/kernel")
+        >>> tx = jr.chain(convolutions, stacked_layers, jr.adamw(1e-3))
     """
     fold = Fold.of(input_axes, output_axes)
     hypers: dict[str, Any] = {} if consistent_rms is None else {"consistent_rms": consistent_rms}

@@ -43,9 +43,10 @@ def rmsprop(
     `momentum` runs the step through `sgd`'s buffer, rate included. `bias_correction` is Adam's.
     Tieleman and Hinton 2012, "Neural Networks for Machine Learning", lecture 6.5.
 
-    >>> tx = jr.rmsprop(0.1, decay=0.75)
-    >>> round(tx.update(5.0, tx.init(0.0))[0].item(), 6)
-    -0.2
+    Examples:
+        >>> tx = jr.rmsprop(0.1, decay=0.75)
+        >>> round(tx.update(5.0, tx.init(0.0))[0].item(), 6)
+        -0.2
     """
     check_momentum(learning_rate, momentum, nesterov, unit_gain)
     slots, remember = {"square": Slot("square", fill="initial_scale")}, [_remember_square]
@@ -136,9 +137,10 @@ def rprop_rmsprop(
 
     `z` starts at 0.02. The sign rule is Rprop's (Riedmiller and Braun 1993).
 
-    >>> tx = jr.rprop_rmsprop(1.0, average_multiplier=False)
-    >>> round(tx.update(5.0, tx.init(0.0))[0].item(), 6)
-    -0.1
+    Examples:
+        >>> tx = jr.rprop_rmsprop(1.0, average_multiplier=False)
+        >>> round(tx.update(5.0, tx.init(0.0))[0].item(), 6)
+        -0.1
     """
     lowest = Argument.of("min", Bounded(min, POSITIVE)).written
     return rule(

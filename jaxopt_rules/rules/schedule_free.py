@@ -36,7 +36,8 @@ def schedule_free_adamw(
     `v` and `w2` are `adam`'s, and a step weighs the highest rate yet to the `weight_lr_power`.
     `eval_params` gives `x`. Defazio et al. 2024, arXiv 2405.15682.
 
-    >>> tx = jr.schedule_free_adamw(1e-3, warmup_steps=100)
+    Examples:
+        >>> tx = jr.schedule_free_adamw(1e-3, warmup_steps=100)
     """
     rate = checked("learning_rate", learning_rate)
     if warmup_steps is not None:

@@ -31,9 +31,10 @@ def sgd(
     rather than the step, so past gradients keep the rate that they came in at.
     Sutskever et al. 2013, "On the importance of initialization and momentum in deep learning".
 
-    >>> tx = jr.sgd(0.5, momentum=0.9)
-    >>> tx.update(2.0, tx.init(0.0))[0].item()
-    -1.0
+    Examples:
+        >>> tx = jr.sgd(0.5, momentum=0.9)
+        >>> tx.update(2.0, tx.init(0.0))[0].item()
+        -1.0
     """
     check_momentum(learning_rate, momentum, nesterov, unit_gain)
     if momentum is None:

@@ -63,7 +63,8 @@ def soap(
     The first call only finds the bases. A side longer than `max_side` is not rotated, so vectors
     get Adam. `input_axes` and `output_axes` are `muon`'s. Vyas et al. 2024, arXiv 2409.11321.
 
-    >>> tx = jr.soap(3e-3, precondition_frequency=20, max_side=1024)
+    Examples:
+        >>> tx = jr.soap(3e-3, precondition_frequency=20, max_side=1024)
     """
     fold, largest = Fold.of(input_axes, output_axes), whole_number("max_side", max_side, NATURAL)
     slots = {"mean": Slot("moment"), "square": Slot("square")}

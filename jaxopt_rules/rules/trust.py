@@ -34,9 +34,10 @@ def lamb(
 
     `m`, `v`, `w1` and `w2` are `adam`'s. You et al. 2020, arXiv 1904.00962.
 
-    >>> tx = jr.lamb(0.1)
-    >>> round(tx.update(5.0, tx.init(3.0), 3.0)[0].item(), 6)
-    -0.3
+    Examples:
+        >>> tx = jr.lamb(0.1)
+        >>> round(tx.update(5.0, tx.init(3.0), 3.0)[0].item(), 6)
+        -0.3
     """
     return adam_like(
         "lamb",
@@ -93,9 +94,10 @@ def lars(
 
     Then `sgd` with the rate in its buffer. You, Gitman and Ginsburg 2017, arXiv 1708.03888.
 
-    >>> tx = jr.lars(1.0, trust_coefficient=0.1)
-    >>> round(tx.update(5.0, tx.init(3.0), 3.0)[0].item(), 6)
-    -0.3
+    Examples:
+        >>> tx = jr.lars(1.0, trust_coefficient=0.1)
+        >>> round(tx.update(5.0, tx.init(3.0), 3.0)[0].item(), 6)
+        -0.3
     """
     trust = rule(
         "trust_ratio",

@@ -18,10 +18,11 @@ def average_params(decay: Any, *, where: Any = None) -> Transform:
     before it leave them. Busbridge et al. 2023, arXiv 2307.13813, scale `decay` to the minibatch
     as `scaled_decay` does.
 
-    >>> tx = jr.chain(jr.sgd(1.0), jr.average_params(0.75))
-    >>> update, state = tx.update(4.0, tx.init(0.0), 0.0)
-    >>> jr.eval_params(tx, state, 0.0 + update).item()
-    -1.0
+    Examples:
+        >>> tx = jr.chain(jr.sgd(1.0), jr.average_params(0.75))
+        >>> update, state = tx.update(4.0, tx.init(0.0), 0.0)
+        >>> jr.eval_params(tx, state, 0.0 + update).item()
+        -1.0
     """
     return stage(
         "average_params",

@@ -50,10 +50,11 @@ def clip_by_global_norm(max_norm: Any, *, where: Any = None) -> Transform:
 
     Pascanu, Mikolov and Bengio 2013, arXiv 1211.5063.
 
-    >>> tx = jr.clip_by_global_norm(2.5)
-    >>> grads = [jnp.array(3.0), jnp.array(4.0)]
-    >>> [grad.item() for grad in tx.update(grads, tx.init(grads))[0]]
-    [1.5, 2.0]
+    Examples:
+        >>> tx = jr.clip_by_global_norm(2.5)
+        >>> grads = [jnp.array(3.0), jnp.array(4.0)]
+        >>> [grad.item() for grad in tx.update(grads, tx.init(grads))[0]]
+        [1.5, 2.0]
     """
     hypers = {"max_norm": Bounded(max_norm, THRESHOLD)}
     return stage(

@@ -28,10 +28,11 @@ def skip_nonfinite() -> Transform:
 
     Before `accumulate` it drops one micro-batch; after it, the window.
 
-    >>> tx = jr.chain(jr.skip_nonfinite(), jr.sgd(0.1))
-    >>> _, state = tx.update(jnp.nan, tx.init(1.0))
-    >>> int(jr.read(tx, state).skipped)
-    1
+    Examples:
+        >>> tx = jr.chain(jr.skip_nonfinite(), jr.sgd(0.1))
+        >>> _, state = tx.update(jnp.nan, tx.init(1.0))
+        >>> int(jr.read(tx, state).skipped)
+        1
     """
     return stage(
         "skip_nonfinite", Phase.GRADIENT, {}, run=_guard, traits=_GATE | Trait.MEASURES_NORM
@@ -51,10 +52,11 @@ def accumulate(steps: Any = None, *, samples: Any = None) -> Transform:
     Later stages get the mean weighted by each call's `samples`, and the total as the minibatch
     size. `epoch_end=True` steps on whatever has gathered.
 
-    >>> tx = jr.chain(jr.accumulate(2), jr.sgd(1.0))
-    >>> _, state = tx.update(1.0, tx.init(0.0), samples=3)
-    >>> tx.update(5.0, state, samples=1)[0].item()
-    -2.0
+    Examples:
+        >>> tx = jr.chain(jr.accumulate(2), jr.sgd(1.0))
+        >>> _, state = tx.update(1.0, tx.init(0.0), samples=3)
+        >>> tx.update(5.0, state, samples=1)[0].item()
+        -2.0
     """
     if (steps is None) == (samples is None):
         raise TypeError(f"accumulate takes either steps or samples, not {steps=} and {samples=}.")

@@ -14,7 +14,8 @@ from jaxopt_rules.core.turn import Turn
 def freeze(where: Any) -> Transform:
     """Leave the selected weights as they are. They keep no state and count in no norm.
 
-    >>> tx = jr.chain(jr.freeze("embed/*"), jr.adamw(1e-3))
+    Examples:
+        >>> tx = jr.chain(jr.freeze("embed/*"), jr.adamw(1e-3))
     """
     if where is None:
         raise TypeError("where must say which leaves to freeze, but is None.")
@@ -25,7 +26,8 @@ def freeze(where: Any) -> Transform:
 def rate_multiplier(factor: Any, *, where: Any = None) -> Transform:
     """Multiply the rate of the selected leaves: in their rule, their weight decay and their L1.
 
-    >>> tx = jr.chain(jr.rate_multiplier(0.1, where="backbone/*"), jr.adamw(1e-3))
+    Examples:
+        >>> tx = jr.chain(jr.rate_multiplier(0.1, where="backbone/*"), jr.adamw(1e-3))
     """
     parts: dict[str, Any] = {"run": _multiply_rate, "traits": Trait.NEEDS_RULE}
     return stage("rate_multiplier", Phase.GRADIENT, {"factor": factor}, where=where, **parts)

@@ -18,7 +18,8 @@ def gradient_noise(stddev: Any, key: Any, *, where: Any = None) -> Transform:
 
     Neelakantan et al. 2015, arXiv 1511.06807, let it fade:
 
-    >>> tx = jr.gradient_noise(lambda step: 0.1 / (1 + step) ** 0.275, key=0)
+    Examples:
+        >>> tx = jr.gradient_noise(lambda step: 0.1 / (1 + step) ** 0.275, key=0)
     """
     return _noise("gradient_noise", "gradient", stddev, key, where)
 

@@ -60,11 +60,12 @@ def l1(strength: Any, *, learning_rate: Any = None, where: Any = None) -> Transf
     This is the proximal step for the penalty `strength * sum(abs(weight))`. The rate is that of
     the leaf's rule unless `learning_rate` is given.
 
-    >>> tx = jr.chain(jr.sgd(0.1), jr.l1(1.0))
-    >>> weight = jnp.array(0.03)
-    >>> update, _ = tx.update(0.0, tx.init(weight), weight)
-    >>> jr.apply_updates(weight, update).item()
-    0.0
+    Examples:
+        >>> tx = jr.chain(jr.sgd(0.1), jr.l1(1.0))
+        >>> weight = jnp.array(0.03)
+        >>> update, _ = tx.update(0.0, tx.init(weight), weight)
+        >>> jr.apply_updates(weight, update).item()
+        0.0
     """
     return _penalty("l1", _soft_threshold, strength, learning_rate, where)
 

@@ -7,7 +7,7 @@ import pytest
 
 import jaxopt_rules as jr
 from tests.catalogue import RULES, complete, every_stage, weights
-from tests.running import assert_close, assert_finite, first_update, scalar_run, train
+from tests.running import assert_close, assert_finite, first_update, make_mesh, scalar_run, train
 
 LARGEST = float(np.finfo(np.float32).max)
 
@@ -129,3 +129,18 @@ def test_hypergradients_match_finite_differences(x64):
     at, loss = jnp.array([0.1, 0.8, 20.0, 6.0]), jax.jit(loss)
     slopes = [(loss(at + nudge) - loss(at - nudge)) / 2e-6 for nudge in 1e-6 * np.eye(4)]
     assert_close(jax.grad(loss)(at), np.array(slopes))
+
+
+@pytest.mark.parametrize("clip", [jr.clip_by_global_norm, jr.clip_by_leaf_norm])
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1), (4097,)])
+@pytest.mark.parametrize("on_mesh", [False, True])
+def test_overflow_in_a_lone_entry(clip, shape, on_mesh):
+    grad = jnp.zeros(shape).at[(0,) * len(shape)].set(3e37)
+    if on_mesh:
+        grad = jax.device_put(grad, jax.NamedSharding(make_mesh(), jax.P()))
+    assert_close(first_update(clip(2.0), grad).max(), 2)
+
+
+def test_overflow_only_in_the_sum_of_the_parts():
+    grads = [jnp.zeros(size).at[0].set(value) for size, value in [(2**16, 1.6e19), (2, 1.2e19)]]
+    assert_close([leaf[0] for leaf in first_update(jr.clip_by_global_norm(1.0), grads)], [0.8, 0.6])

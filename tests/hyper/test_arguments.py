@@ -146,3 +146,11 @@ def test_unjitted_calls_read_schedules_anew_and_compile_once():
                 rates[0] if callable(rate) else rate
             )
     assert len(traces) == 1
+
+
+def test_a_traced_reference_size_is_checked_too():
+    @jax.jit
+    def update(per, power):
+        return first_update(jr.sgd(jr.scaled_rate(1.0, per, power)), 1.0, samples=4)
+
+    assert [update(2.0, 2.0), update(0.0, 1.0), update(2.0, np.nan)] == [-4, 0, 0]
