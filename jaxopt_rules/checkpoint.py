@@ -39,13 +39,9 @@ def save(path: str | os.PathLike[str], tx: Transform, state: Any) -> None:
         "format": FORMAT,
         "arrays": [[key, array.shape, str(array.dtype)] for key, array in arrays.items()],
     }
-    # Orbax takes no empty array, and from several processes no array that is local to one.
+    # Orbax takes no empty array.
     stored = {
-        str(index): np.asarray(array)
-        if array.is_fully_addressable and len(array.devices()) == 1
-        else array
-        for index, array in enumerate(arrays.values())
-        if array.size
+        str(index): _portable(array) for index, array in enumerate(arrays.values()) if array.size
     }
     with _manager(folder, max_to_keep=1, cleanup_tmp_directories=True) as manager:
         items = ocp.args.Composite(
@@ -63,8 +59,7 @@ def restore(path: str | os.PathLike[str], tx: Transform, params: Any) -> states.
         raise FileNotFoundError(f"There is no checkpoint at {folder}.")
     if folder.is_file() or _is_foreign(folder):
         raise ValueError(f"{folder} is not a jaxopt_rules checkpoint.")
-    node_of(tx)
-    state = tx.init(params)
+    state = states.init(node_of(tx), params)
     fresh = packing.unpacked(state)
     with _manager(folder, create=False) as manager:
         step = manager.latest_step()
@@ -129,6 +124,11 @@ def _is_key(array: jax.Array) -> bool:
 def _raw(leaf: Any) -> jax.Array:
     array = jnp.asarray(leaf)
     return jax.random.key_data(array) if _is_key(array) else array
+
+
+def _portable(array: jax.Array) -> Any:
+    """From several processes, Orbax takes no JAX array that is local to one of them."""
+    return np.asarray(array) if len(array.devices()) == 1 else array
 
 
 def _like(fresh: Any, loaded: jax.Array) -> jax.Array:

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from jaxopt_rules.core.compact import WIDTHS
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.foreign import foreign_stage
 from jaxopt_rules.core.order import check_order
 from jaxopt_rules.core.selection import selector
 from jaxopt_rules.core.sharding import axis_names
 from jaxopt_rules.core.stage import Chain, Node, Options, Phase
-from jaxopt_rules.core.transform import Transform, is_ours, node_of, prints_as_call
+from jaxopt_rules.core.transform import Transform, is_ours, node_of
 from jaxopt_rules.hyper.ranges import COUNT, switch, whole_number
 
 

@@ -1,4 +1,4 @@
-"""Builds the state: `{stage: {slot: tree like the weights}}`, the clock and the masters."""
+"""What the state holds: `{stage: {slot: tree like the weights}}`, the clock and the masters."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.numerics import safe_divide, safe_sqrt
 from jaxopt_rules.core.rule import rule
 from jaxopt_rules.core.selection import matrices
 from jaxopt_rules.core.stage import Maths, Slot
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.hyper.argument import checked, decay
 from jaxopt_rules.hyper.ranges import switch
 from jaxopt_rules.presets.cntk_pipeline import IGNORE, Learner

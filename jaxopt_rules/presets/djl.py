@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.factory import prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.hyper.argument import checked, is_zero
 from jaxopt_rules.hyper.ranges import NATURAL, whole_number
 from jaxopt_rules.hyper.schedules import schedule

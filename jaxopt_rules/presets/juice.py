@@ -7,9 +7,10 @@ from typing import Any
 import jax
 
 from jaxopt_rules.core.chain import compose
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.selection import first_matches
 from jaxopt_rules.core.stage import Options
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.hyper.argument import checked
 from jaxopt_rules.hyper.ranges import COUNT, NON_NEGATIVE, THRESHOLD, Number, number, unwrap
 from jaxopt_rules.rules.sgd import sgd

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxopt_rules.core.chain import chain
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.factory import prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.hyper.argument import checked, is_zero
 from jaxopt_rules.hyper.ranges import THRESHOLD, switch
 from jaxopt_rules.rules.sgd import sgd

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.numerics import is_float
 from jaxopt_rules.core.packing import STACKS
 from jaxopt_rules.core.selection import takes
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.hyper.argument import checked
 from jaxopt_rules.hyper.schedules import Schedule, schedule
 from jaxopt_rules.rules.sgd import sgd

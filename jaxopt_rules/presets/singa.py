@@ -12,8 +12,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxopt_rules.core.chain import chain
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.selection import EVERY_LEAF, Except, Globs, first_matches
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.hyper.argument import checked, is_zero
 from jaxopt_rules.hyper.ranges import DECAY
 from jaxopt_rules.rules.adagrad import adagrad

@@ -5,10 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.numerics import safe_divide, safe_sqrt
 from jaxopt_rules.core.rule import rule
 from jaxopt_rules.core.stage import Slot
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.hyper.argument import decay
 from jaxopt_rules.hyper.ranges import switch
 from jaxopt_rules.hyper.scaling import scaled_rate, time_constant

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.numerics import safe_divide, safe_sqrt
 from jaxopt_rules.core.rule import rule
 from jaxopt_rules.core.stage import Maths, Slot
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.hyper.argument import decay, is_zero
 from jaxopt_rules.hyper.decay import Decay
 from jaxopt_rules.hyper.ranges import switch

@@ -4,8 +4,9 @@ from typing import Any
 
 import jax
 
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.stage import Slot
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.hyper.argument import decay
 from jaxopt_rules.rules.adam import adam_like, normalised_step
 from jaxopt_rules.stages.regularisation import with_weight_decay

@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.rule import rule
 from jaxopt_rules.core.stage import Slot
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.hyper.argument import Argument, decay
 from jaxopt_rules.stages.regularisation import with_weight_decay
 

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.numerics import safe_divide
 from jaxopt_rules.core.rule import rule
 from jaxopt_rules.core.stage import Slot
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.hyper.argument import checked, decay
 from jaxopt_rules.hyper.ranges import COUNT, DECAY, switch, whole_number
 from jaxopt_rules.rules.adam import look_ahead

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.numerics import safe_divide, safe_sqrt
 from jaxopt_rules.core.rule import rule
 from jaxopt_rules.core.stage import Slot
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.hyper.argument import Bounded, decay
 from jaxopt_rules.hyper.ranges import COUNT, NATURAL, whole_number
 from jaxopt_rules.rules.folding import Fold, Shape

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_rules.core.chain import chain
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.numerics import safe_divide, safe_sqrt
 from jaxopt_rules.core.rule import rule
 from jaxopt_rules.core.selection import optax_mask
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.rules.adam import adam_like
 from jaxopt_rules.rules.sgd import sgd
 from jaxopt_rules.stages.regularisation import with_l2

@@ -4,9 +4,10 @@ from typing import Any
 
 import jax
 
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.rule import stage
 from jaxopt_rules.core.stage import WEIGHTS, Kernel, Phase, Slot, Trait
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.hyper import argument
 
 

@@ -5,11 +5,12 @@ from typing import Any
 import jax
 from jax import lax
 
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.leaf import groups
 from jaxopt_rules.core.numerics import product
 from jaxopt_rules.core.rule import rule, stage
 from jaxopt_rules.core.stage import Phase, Trait
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.core.turn import Turn
 from jaxopt_rules.hyper.argument import Bounded
 from jaxopt_rules.hyper.ranges import THRESHOLD

@@ -5,12 +5,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.kernel import Pending
 from jaxopt_rules.core.leaf import Leaf, groups
 from jaxopt_rules.core.rule import stage
 from jaxopt_rules.core.sharding import Axes, axis_names, varying_axes
 from jaxopt_rules.core.stage import Kernel, Phase, Trait
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.core.trees import quoted
 from jaxopt_rules.core.turn import Turn
 from jaxopt_rules.hyper import counter

@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.leaf import groups
 from jaxopt_rules.core.numerics import either
 from jaxopt_rules.core.rule import stage
 from jaxopt_rules.core.stage import Kernel, Phase, Slot, Trait
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.core.turn import Turn
 from jaxopt_rules.hyper import counter
 from jaxopt_rules.hyper.argument import Bounded

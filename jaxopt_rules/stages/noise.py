@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.rule import rule
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 
 
 @prints_as_call

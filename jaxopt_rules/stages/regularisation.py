@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_rules.core.chain import chain
+from jaxopt_rules.core.factory import prints_as_call
 from jaxopt_rules.core.rule import rule, stage
 from jaxopt_rules.core.selection import optax_mask
 from jaxopt_rules.core.stage import Kernel, Maths, Phase, Trait
-from jaxopt_rules.core.transform import Transform, prints_as_call
+from jaxopt_rules.core.transform import Transform
 from jaxopt_rules.hyper.argument import checked, is_zero
 
 
