@@ -49,7 +49,9 @@ def pmap(library, params, grads):
         jax.pmap(lambda _, tree: tree, in_axes=(0, None)), jnp.zeros(jax.local_device_count())
     )
     mapped = jax.pmap(step, "data", donate_argnums=0)
-    return Runner(looped(mapped, replicated((params, tx.init(params))), replicated(grads)))
+    run = looped(mapped, replicated((params, tx.init(params))), replicated(grads))
+    # XLA:CPU's collectives can deadlock when many calls are queued.
+    return Runner(lambda: jax.block_until_ready(run()))
 
 
 def unjitted(library, params, grads):

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 
 ROUNDS = 9
+# A step under a millisecond is at the mercy of thread wake-ups, and needs more tries.
+ROUNDS_IF_BRIEF = 45
 ROUND_SECONDS = 0.03
 # Short compilations are repeated, and the best is kept.
 COMPILE_SECONDS = 2.0
@@ -84,7 +86,8 @@ def race(runners, period=1):
         _seconds(runner.step, 2 * period)
         calls[name] = period * math.ceil(ROUND_SECONDS / _seconds(runner.step, period) / period)
     times = {name: [] for name in runners}
-    while len(times[name]) < ROUNDS and (len(times[name]) < 3 or sum(times[name]) < 2):
+    rounds = ROUNDS_IF_BRIEF if max(calls.values()) > ROUND_SECONDS / 1e-3 else ROUNDS
+    while len(times[name]) < rounds and (len(times[name]) < 3 or sum(times[name]) < 2):
         for name, runner in runners.items():
             times[name].append(_seconds(runner.step, calls[name]))
     return {
